@@ -36,6 +36,14 @@ class Contract(Primitive):
             sizes[label] = require_equal(sizes.get(label, size), size, f"{message}: sizes {{0}} and {{1}} differ")
         return TensorType(a.dtype, tuple(sizes[label] for label in self.result))
 
+    @property
+    def roles(self) -> tuple[Labels, Labels, Labels, Labels]:
+        """The labels as those of a batched matrix product: its batch, rows, depth and columns."""
+        left, right, result = self.left, self.right, self.result
+        batch = tuple(label for label in result if label in left and label in right)
+        rows, columns = (tuple(label for label in result if label not in other) for other in (right, left))
+        return batch, rows, tuple(label for label in left if label not in result), columns
+
     def evaluate(self, a: Array, b: Array) -> Array:
         wide = working_type(a.dtype)
         operands = convert(a, wide), list(self.left), convert(b, wide), list(self.right)

@@ -10,9 +10,11 @@ from netkiln.ir import Value, dims
 from netkiln.ir.dtypes import bit_width
 from netkiln.ops.quantization import BlockMatMul, IntegerConv
 from netkiln.plan import convolution
+from netkiln.plan.channelwise import channelwise
 from netkiln.plan.matrices import multiply
 from netkiln.plan.product import Axis, Product
 from netkiln.plan.target import Target
+from netkiln.plan.template import static_sizes
 from netkiln.plan.tiles import BYTE_QUADS, SHORT_PAIRS, SIGNED_QUADS, Arithmetic, choose_tile, pack_panels, pad_depth
 
 _EXACT_FLOAT_TAPS = 2**24 // 255**2
@@ -59,7 +61,7 @@ def claim_conv(
         fill = ir.constant(0, x.dtype) if x_zero is None else x_zero.reshape()
         weights = w.astype(ir.F32).reshape(outputs, -1).transpose()
         weights = weights if w_zero is None else weights - w_zero.astype(ir.F32).reshape(-1)
-        if (sums := convolution.channelwise("weigh", op, x, sizes[2:], fill, target, weights)) is not None:
+        if (sums := channelwise("weigh", op, x, sizes[2:], fill, target, weights)) is not None:
             centred: Value = sums - fill.astype(ir.F32) * weights.sum(0)
             return centred.astype(ir.I32).moveaxis(-1, 1)
     arithmetic, columns = byte_arithmetic(target), outputs // op.groups
@@ -78,7 +80,7 @@ def claim_conv(
 
 def claim_blocks(op: BlockMatMul, x: Any, q: Any, scales: Any, zeros: Any = None, *, target: Target) -> Value | None:
     """Each block is a tap, whose integers stay packed in 32-bit words and are scaled as they are unpacked."""
-    sizes, bits = convolution.static_sizes(q.shape), bit_width(q.dtype)
+    sizes, bits = static_sizes(q.shape), bit_width(q.dtype)
     if x.dtype != ir.F32 or sizes is None or not q.is_constant:
         return None
     (depth, columns), group = sizes, 32 // bits

@@ -12,7 +12,7 @@ from netkiln.ops.attention import Attention
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import MaxPool, SumPool
 from netkiln.ops.quantization import BlockMatMul, IntegerConv, IntegerMatMul
-from netkiln.plan import attention, convolution, integers, matrices
+from netkiln.plan import attention, channelwise, convolution, integers, matrices, transposed
 from netkiln.plan.layout import sink_transposes
 from netkiln.plan.template import Settings
 
@@ -54,9 +54,9 @@ def claim_for_cpu(node: Node, settings: Settings) -> Value | None:
         case Conv() as op:
             return convolution.claim_conv(op, *node.inputs, settings=settings, implementation=node.implementation)
         case ConvTranspose() as op:
-            return convolution.claim_transposed(op, *node.inputs, wanted=node.output.shape[2:])
+            return transposed.claim_transposed(op, *node.inputs, wanted=node.output.shape[2:])
         case MaxPool() | SumPool() as op:
-            return convolution.claim_pool(op, node.operands[0], settings.target)
+            return channelwise.claim_pool(op, node.operands[0], settings.target)
         case IntegerMatMul():
             return integers.claim_matmul(*node.inputs, target=settings.target)
         case IntegerConv() as op:

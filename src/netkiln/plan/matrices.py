@@ -41,9 +41,7 @@ def claim_contract(op: ir.Contract, a: Value, b: Value, settings: Settings) -> V
     def volume(labels: Sequence[int]) -> Dim:
         return dims.product(sizes[label] for label in labels)
 
-    batch = [label for label in op.result if label in left and label in right]
-    rows, columns = ([label for label in op.result if label not in other] for other in (right, left))
-    depth = [label for label in left if label not in op.result]
+    batch, rows, depth, columns = op.roles
     if a.is_constant or (dims.high(volume(columns)) <= _FEW_COLUMNS and not b.is_constant):
         a, b, left, right, rows, columns = b, a, right, left, columns, rows
     if volume(depth) == 1 or dims.high(volume(columns)) <= _FEW_COLUMNS or (volume(rows) == 1 and not b.is_constant):

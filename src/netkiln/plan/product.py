@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from netkiln.ir import Dim, DType, dims
+import numpy as np
+
+from netkiln import ir
+from netkiln.ir import Dim, DType, Value, dims
 from netkiln.plan.launch import THREADS
 from netkiln.plan.target import Target
 from netkiln.plan.template import Template, task_count
 from netkiln.plan.tiles import Tile
+
+MAX_TAPS = 4096
+"""Each tap has a row of addresses on the stack."""
 
 _MAX_BLOCK_ROWS = 288
 _ROWS_PER_THREAD = 48
@@ -62,6 +68,12 @@ def count_of(axes: Sequence[Axis]) -> Dim:
 
 def taps_of(axes: Sequence[Axis]) -> int:
     return int(dims.product(axis.taps for axis in axes))
+
+
+def padding_row(fill: Value, length: Dim) -> Value:
+    """A constant fill becomes a weight, so that no kernel runs to make it."""
+    row = fill.broadcast_to([length])
+    return ir.constant(np.array(row.constant())) if row.is_constant else row
 
 
 def block_size(count: Dim, limit: int, per_thread: int) -> Dim:

@@ -30,6 +30,11 @@ def task_count(units: Dim, cycles: Dim, per_thread: int = 1) -> Dim:
     return dims.minimum(units, worthwhile, (THREADS - 1) * per_thread + dims.minimum(THREADS, per_thread))
 
 
+def static_sizes(shape: ir.Shape) -> tuple[int, ...] | None:
+    sizes = tuple(size for size in shape if isinstance(size, int))
+    return sizes if len(sizes) == len(shape) else None
+
+
 class StoringKernel(Kernel):
     """A kernel whose results go through one `Store`."""
 

@@ -109,10 +109,8 @@ def contract_for_einsum(einsum: Einsum, a: Value, b: Value) -> Value:
 @rule(lambda contract, a, b: contract(a, b))
 def recognise_matmul(contract: Contract, a: Value, b: Value) -> Value | None:
     left, right, result = contract.left, contract.right, contract.result
-    batch = [label for label in result if label in left and label in right]
-    rows, columns = ([label for label in result if label not in other] for other in (right, left))
-    depth = [label for label in left if label not in result]
-    if depth != [label for label in right if label not in result] or len(depth) != 1 or len(columns) != 1:
+    batch, rows, depth, columns = contract.roles
+    if depth != tuple(label for label in right if label not in result) or len(depth) != 1 or len(columns) != 1:
         return None
     if not rows or (batch and len(rows) > 1):
         return None

@@ -7,7 +7,7 @@ from netkiln.backends.cpu import scalar
 from netkiln.backends.cpu.expressions import Evaluator, digits
 from netkiln.backends.cpu.rows import fill_table, positions
 from netkiln.backends.cpu.values import ADDRESS, F32, I64, Ptr, Val, fma
-from netkiln.plan.convolution import Channelwise
+from netkiln.plan.channelwise import Channelwise
 from netkiln.plan.product import taps_of
 from netkiln.plan.template import Scheduled
 

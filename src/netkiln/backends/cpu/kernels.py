@@ -9,7 +9,7 @@ from netkiln.backends.cpu.emit import Module
 from netkiln.backends.cpu.expressions import Evaluator
 from netkiln.backends.cpu.values import ADDRESS, I32, I64
 from netkiln.plan.attention import TiledAttention
-from netkiln.plan.convolution import Channelwise
+from netkiln.plan.channelwise import Channelwise
 from netkiln.plan.launch import Kernel
 from netkiln.plan.loops import Loops
 from netkiln.plan.product import Product

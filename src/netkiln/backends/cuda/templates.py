@@ -10,9 +10,10 @@ from netkiln.ir import Dim, Value, dims
 from netkiln.ops.attention import Attention
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import MaxPool, SumPool
-from netkiln.plan.convolution import claim_transposed, weight_sizes
+from netkiln.plan.convolution import weight_sizes
 from netkiln.plan.product import Axis, count_of, merge_axes, window_axes
 from netkiln.plan.template import Template
+from netkiln.plan.transposed import claim_transposed
 from netkiln.plan.views import Strided, strided_view
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
@@ -129,9 +130,7 @@ def _contract(op: ir.Contract, a: Value, b: Value, precision: Precision) -> Valu
     def volume(labels: Sequence[int]) -> Dim:
         return dims.product(sizes[label] for label in labels)
 
-    batch = [label for label in op.result if label in left and label in right]
-    rows, columns = ([label for label in op.result if label not in other] for other in (right, left))
-    depth = [label for label in left if label not in op.result]
+    batch, rows, depth, columns = op.roles
     if 1 in (volume(depth), volume(columns)):
         return None
     a, b, precision = _factors(a, b, precision)
