@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import multiprocessing
 import os
 import sys
@@ -89,6 +90,7 @@ def main():
     parser.add_argument("--shrink", action="store_true", help="print a small graph for each fault")
     options, counts = parser.parse_args(), Counter()
     np.seterr(all="ignore")
+    gc.freeze()
     checks = [options.only] if options.only else list(CHECKS)
     for seed, check, compared, fault in outcomes(range(options.first, options.stop), checks):
         counts.update(["faults"] if fault else compared)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from netkiln import ir
 from netkiln.plan.target import FAMILIES
-from random_graphs import layers, primitives  # noqa: F401 (they register the moves)
+from random_graphs import layers, library, primitives, quantized, spellings  # noqa: F401 (they register the moves)
 from random_graphs.drawing import MOVES, Drawing, random_array
 from random_graphs.oracle import Oracle
 

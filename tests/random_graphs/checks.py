@@ -13,6 +13,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as peer_errors
 import netkiln
 from netkiln import ir
 from netkiln.errors import InputError, UnsupportedError
+from netkiln.ops.random import Random
 from netkiln.reference import evaluate
 from random_graphs.oracle import Watcher
 
@@ -23,6 +24,7 @@ _PEER_REFUSALS = (
     peer_errors.InvalidArgument,
     peer_errors.RuntimeException,
 )
+_PEER_ERROR = 3e-7  # its sigmoid, tanh and erf have an absolute error, however small the result
 _UNDEFINED_ON_INTEGERS = (ir.Div, ir.Rem, ir.Pow, ir.ShiftLeft, ir.ShiftRight, ir.FloorDiv, ir.FloorMod)
 
 
@@ -87,14 +89,18 @@ def _meets(oracle, doubt):
     """Whether `doubt(op, *operands, result)` holds for any node of the run."""
     found = []
 
+    def is_doubtful(op, *arrays):
+        numeric = [x if x.dtype != ir.STRING else np.zeros(x.shape, bool) for x in arrays]
+        return isinstance(op, Random) or doubt(op, *numeric)  # another format draws its own numbers
+
     def watch(node, inputs, y):
         arrays = [x.constant() for x in (*inputs, y) if x is not None and isinstance(x.type, ir.TensorType)]
-        found.append(doubt(node.op, *arrays))
+        found.append(is_doubtful(node.op, *arrays))
         return y
 
     if doubt is not None:
         Watcher(watch).run(oracle.graph, oracle.inputs)
-        found += [doubt(None, x) for x in oracle.inputs.values()]
+        found += [is_doubtful(None, x) for x in oracle.inputs.values()]
     return any(found)
 
 
@@ -141,7 +147,7 @@ def _run_peer(path, oracles):
     except _PEER_REFUSALS:
         return []
     for oracle, arrays in zip(oracles, results, strict=True):
-        if objection := oracle.objection(dict(zip(oracle.outputs, arrays, strict=True))):
+        if objection := oracle.objection(dict(zip(oracle.outputs, arrays, strict=True)), _PEER_ERROR):
             raise DisagreementError(f"in ONNX Runtime, {objection}")
     return ["onnxruntime"]
 

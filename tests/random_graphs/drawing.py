@@ -2,17 +2,19 @@
 
 import math
 import random
+import typing
 
 import numpy as np
 
 from netkiln import ir
-from netkiln.errors import ModelError
+from netkiln.errors import ModelError, NotStaticError
 from netkiln.ir import dims
 
 MOVES = {}
 """Each function that adds nodes to a drawing and returns their results, with how often it is chosen."""
 
-ALL_DTYPES = [dtype for dtype in ir.dtypes.NAMES if dtype != ir.STRING]
+MAIN_FLOATS = {ir.F32, ir.F64, ir.F16, ir.BF16}
+WORDS = ["", "a", "A", "b", "a b", " a  b ", "b,a,", "12", "-3.5", "naïve", "日本", 'a "b"\n']
 _COMMON_DTYPES = [ir.F32] * 14 + [ir.F64, ir.F16, ir.BF16, ir.I64, ir.I32, ir.I32, ir.I8, ir.U8, ir.BOOL]
 _SIZES = [1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 33, 70]
 _MOST_ELEMENTS = 12_000
@@ -27,6 +29,8 @@ def random_array(rng, shape, dtype, wild=False):
     """Wild arrays hold a few extreme values."""
     if dtype == ir.BOOL:
         return np.asarray(rng.random(shape) < 0.6)
+    if dtype == ir.STRING:
+        return np.asarray(np.array(WORDS, dtype)[rng.integers(len(WORDS), size=shape)], dtype)
     least, most = ir.dtypes.limits(dtype)
     if dtype in ir.FLOATS:
         array, extremes = np.asarray(rng.standard_normal(shape)), [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0]
@@ -38,6 +42,14 @@ def random_array(rng, shape, dtype, wild=False):
         for at in rng.integers(array.size, size=2):
             array.flat[at] = extremes[rng.integers(len(extremes))]
     return ir.dtypes.convert(array, dtype)
+
+
+def finite(x):
+    return ir.where(abs(x) < 4, x, 0)
+
+
+def _can_become(x, among):
+    return x.dtype in among or (x.dtype != ir.STRING and not ir.ORDERED.isdisjoint(among))
 
 
 class Drawing(random.Random):
@@ -54,9 +66,29 @@ class Drawing(random.Random):
     def chance(self, probability=0.5):
         return self.random() < probability
 
+    def near(self, right, *wrong):
+        """Mostly what a pattern needs, and now and then a near miss."""
+        return self.choice(wrong) if self.chance(0.12) else right
+
+    def leaked(self, x):
+        """Now and then an inner value of a pattern has another reader."""
+        if self.chance(0.1):
+            self.pool.append(x)
+        return x
+
+    def configured(self, kind, *given, **settings):
+        """An operator whose other attributes are drawn, as far as they are flags or have a few values."""
+        annotations = typing.get_type_hints(kind, localns=vars(ir))
+        for name in kind.field_names()[len(given) :]:
+            if annotations[name] is bool:
+                settings.setdefault(name, self.chance())
+            elif typing.get_origin(annotations[name]) is typing.Literal:
+                settings.setdefault(name, self.choice(typing.get_args(annotations[name])))
+        return kind(*given, **settings)
+
     def dtype(self, among=ir.ORDERED):
         common = [dtype for dtype in _COMMON_DTYPES if dtype in among]
-        return self.choice(common if self.chance(0.85) else [dtype for dtype in ALL_DTYPES if dtype in among])
+        return self.choice(common if common and self.chance(0.85) else [x for x in ir.dtypes.NAMES if x in among])
 
     def size(self):
         if self.symbols and self.chance(0.35):
@@ -88,16 +120,29 @@ class Drawing(random.Random):
 
     def value(self, among=ir.ORDERED, ranks=range(7)):
         """An earlier value, most often a recent one, or else a new input."""
-        found = [x for x in self.pool if x.rank in ranks]
+        found = [x for x in self.pool if x.rank in ranks and _can_become(x, among)]
         if not found or self.chance(0.05):
             rank = self.choice([rank for rank in (0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5) if rank in ranks])
             self.pool.append(self.input(self.shape(rank), self.dtype(among)))
             return self.pool[-1]
         x = found[-1] if self.chance(0.6) else self.choice(found)
-        return x if x.dtype in among else x.astype(self.dtype(among))
+        return x if x.dtype in among else x.astype(self.dtype(ir.ORDERED & set(among)))
 
     def tensor(self, among=ir.ORDERED, least_rank=1):
         return self.value(among, range(least_rank, 7))
+
+    def image(self, among):
+        """A value with a fixed number of channels."""
+        x = self.value(among, range(3, 6))
+        if isinstance(x.shape[1], int) and self.chance(0.7):
+            return x
+        channels = self.choice([1, 2, 3, 4, 6, 8, 16, 17, 20])
+        return self.shaped(
+            [self.choice([1, 2, *self.symbols]), channels, *self.shape(self.choice([1, 2, 2]))], x.dtype, 0
+        )
+
+    def optional(self, shape, dtype, constant=0.7):
+        return self.shaped(shape, dtype, constant) if self.chance() else None
 
     def constant(self, shape, dtype):
         return ir.constant(random_array(self.arrays, shape, dtype))
@@ -116,8 +161,8 @@ class Drawing(random.Random):
     def shaped(self, shape, dtype, constant=0.25):
         """A value of exactly this type: an earlier one, a constant, an input, or a view of one of those."""
         shape = tuple(shape)
-        if (found := [x for x in self.pool if x.shape == shape]) and self.chance(0.6):
-            return self.choice(found).astype(dtype)
+        if (found := [x for x in self.pool if x.shape == shape and _can_become(x, {dtype})]) and self.chance(0.6):
+            return x if (x := self.choice(found)).dtype == dtype else x.astype(dtype)
         if shape and self.chance(0.3):
             axis, order = self.randrange(len(shape)), self.order(len(shape))
             match self.randrange(4):
@@ -138,7 +183,7 @@ class Drawing(random.Random):
     def partner(self, x, dtype=None):
         """A value that broadcasts with x."""
         dtype = x.dtype if dtype is None else dtype
-        if self.chance(0.15):
+        if dtype != ir.STRING and self.chance(0.15):
             return ir.constant(np.array(self.choice([0, 1, 2, -1, 0.5, 3, -0.0]))).astype(dtype)
         if self.chance(0.4):
             return self.shaped(x.shape, dtype)
@@ -161,6 +206,6 @@ class Drawing(random.Random):
         (chosen,) = self.choices(list(moves), list(moves.values()))
         try:
             results = chosen(self)
-        except ModelError:  # the operands drawn do not suit the operator
+        except (ModelError, NotStaticError):  # the operands drawn do not suit the operator
             return
         self.pool += [y for y in (results if isinstance(results, tuple | list) else [results]) if self.fits(y.shape)]

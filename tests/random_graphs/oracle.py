@@ -9,7 +9,7 @@ from netkiln import Error, ir
 from netkiln.reference import evaluate
 
 _EXACT = (ir.Reindex, ir.Gather, ir.Concat, ir.Constant, ir.Where, ir.If, ir.Loop)
-_TRIALS = 4
+_TRIALS = 8
 _MARGIN = 4
 
 
@@ -41,10 +41,17 @@ def _typical(array):
     return np.median(sizes[sizes > 0]) if sizes.any() else 0
 
 
+def _may_overflow(node, inputs):
+    is_growing = isinstance(node.op, ir.Add | ir.Sub | ir.Mul | ir.Pow | ir.Exp | ir.Reduce | ir.Contract)
+    return is_growing and all(np.isfinite(x.constant()).all() for x in inputs)
+
+
 def _jitter(rng, sign, node, inputs, y):
     if y.dtype not in ir.FLOATS or isinstance(node.op, _EXACT):
         return y
     exact, facts = _wide(y.constant()), ml_dtypes.finfo(y.dtype)
+    if y.dtype == ir.F16 and sign < 0 and _may_overflow(node, inputs):  # fused, it is computed in float32
+        exact = np.clip(exact, float(facts.min), float(facts.max))
     scale = np.where(np.isfinite(exact), np.abs(exact), 0)
     if not isinstance(node.op, ir.Map):  # a sum's error follows its terms, however small the sum is
         first = inputs[0]
@@ -58,20 +65,24 @@ class Oracle:
     """What a graph gives for some inputs; `outputs` is None if it refuses them."""
 
     def __init__(self, graph, inputs):
-        self.graph, self.inputs = graph, inputs
+        self.graph, self.inputs, self._trials = graph, inputs, {}
         try:
             self.outputs = evaluate(graph, inputs)
         except Error:
             self.outputs = None
 
     @functools.cached_property
-    def _jittered(self):
-        trials = [(np.random.default_rng(seed), sign) for seed in range(_TRIALS) for sign in (1, -1)]
-        graph = ir.expand(self.graph)  # a norm magnifies the rounding of its own mean
-        return [Watcher(functools.partial(_jitter, *trial)).run(graph, self.inputs) for trial in trials]
+    def _expanded(self):
+        return ir.expand(self.graph)  # a norm magnifies the rounding of its own mean
 
-    def objection(self, outputs):
-        """What is wrong with these outputs, if anything."""
+    def _jittered(self, trial):
+        if trial not in self._trials:
+            jitter = functools.partial(_jitter, np.random.default_rng(trial // 2), (-1) ** trial)
+            self._trials[trial] = Watcher(jitter).run(self._expanded, self.inputs)
+        return self._trials[trial]
+
+    def objection(self, outputs, floor=0):
+        """What is wrong with these outputs, if anything. Float differences up to `floor` are not."""
         if list(outputs) != list(self.outputs):
             return f"the outputs are {list(outputs)}"
         for name, want in self.outputs.items():
@@ -80,11 +91,13 @@ class Oracle:
                 return f"{name} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
             wrong = _differs(got, want)
             if wrong.any() and want.dtype in (ir.F32, ir.F64):  # spares most cases the jittered runs
-                wrong &= _distance(got, want) > 32 * np.finfo(want.dtype).eps * _typical(want)
+                wrong &= _distance(got, want) > max(32 * np.finfo(want.dtype).eps * _typical(want), floor)
             if wrong.any() and want.dtype in (ir.F16, ir.BF16):  # so few values that jitters may cancel exactly
                 wrong &= ~(_distance(got, want) / np.abs(_wide(want)) <= float(ml_dtypes.finfo(want.dtype).eps))
-            if wrong.any():
-                reach = np.max([_distance(trial[name], want) for trial in self._jittered], axis=0)
+            for trial in range(_TRIALS):
+                if not wrong.any():
+                    break
+                reach = _distance(self._jittered(trial)[name], want)
                 wrong &= (_distance(got, want) > _MARGIN * reach) | (reach == 0)
                 wrong &= (reach == 0) | (want.dtype in ir.FLOATS)  # an index that rounding decides may be any
             if wrong.any():
@@ -98,4 +111,6 @@ def _differs(a, b):
 
 
 def _distance(a, b):
+    if a.dtype == ir.STRING:
+        return _differs(a, b).astype(float)
     return np.where(_differs(a, b), np.nan_to_num(np.abs(_wide(a) - _wide(b)), nan=np.inf, posinf=np.inf), 0)

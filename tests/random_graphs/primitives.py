@@ -1,14 +1,17 @@
 """Moves that draw maps, reindexings, reductions, indexing by data and control flow."""
 
+import numpy as np
+
 from netkiln import ir
 from netkiln.ir import dims
+from netkiln.ir.dtypes import bit_width
 from netkiln.ops import activations, arithmetic, indexing, ranking, reductions, sequences, shapes, spatial
-from random_graphs.drawing import ALL_DTYPES, MOVES, move
+from random_graphs.drawing import MOVES, move
 
 _UNARY = [
     *(ir.Neg, ir.Abs, ir.Not, ir.Tanh, activations.Relu) * 4,
     *(kind for kind in ir.OPERATORS.values() if issubclass(kind, ir.maps.Unary)),
-    *(getattr(arithmetic, name) for name in ("Reciprocal", "Rsqrt", "IsNan", "IsInf", "Sign", "Asinh", "Sinh")),
+    *(kind for kind in ir.OPERATORS.values() if issubclass(kind, arithmetic.FloatFunction | arithmetic.Sign)),
     *(x for x in ir.OPERATORS.values() if x.__module__ == activations.__name__ and x is not activations.PRelu),
 ]
 _BINARY = [
@@ -19,7 +22,7 @@ _BINARY = [
 _COMBINERS = ["sum", "sum", "sum", "max", "min", "prod"]
 
 
-@move(8)
+@move(12)
 def unary(d):
     kind = d.choice(_UNARY)
     return kind()(d.value(kind.dtypes or ir.FLOATS))
@@ -34,21 +37,24 @@ def binary(d):
 
 @move(3)
 def choose(d):
-    x = d.value()
+    x = d.value(ir.ANY)
     return ir.where(d.partner(x, ir.BOOL), *d.sample([x, d.partner(x)], 2))
 
 
 @move(3)
 def cast(d):
     x = d.value()
-    if x.dtype in ir.INTEGERS and d.chance(0.2):
-        return ir.Bitcast(d.choice([to for to in ALL_DTYPES if to in ir.INTEGERS]))(x)
+    if x.dtype in ir.INTEGERS and d.chance(0.3):
+        return ir.Bitcast(d.dtype({to for to in ir.NUMBERS if bit_width(to) == bit_width(x.dtype)}))(x)
+    if d.chance(0.1):
+        saturating = arithmetic.SaturatingCast(d.dtype(ir.dtypes.TINY_FLOATS))
+        return d.choice([saturating, d.configured(arithmetic.RoundToPowerOfTwo)])(x)
     return x.astype(d.dtype()).astype(d.dtype()) if d.chance() else x.astype(d.dtype())
 
 
 @move(8)
 def transpose(d):
-    x = d.tensor(least_rank=2)
+    x = d.tensor(ir.ANY, 2)
     return x.transpose(*d.order(x.rank))
 
 
@@ -62,7 +68,7 @@ def _factors(size):
 
 @move(9)
 def reshape(d):
-    x = d.value()
+    x = d.value(ir.ANY)
     factors = [factor for size in x.shape for factor in (_factors(size) if d.chance() else [size]) if factor != 1]
     if d.chance(0.3):
         d.shuffle(factors)
@@ -76,7 +82,7 @@ def reshape(d):
 
 @move(7)
 def cut(d):
-    x = d.tensor()
+    x = d.tensor(ir.ANY)
     axis = d.axis(x)
     size = x.shape[axis]
     start = d.choice([None, None, 0, 1, 2, -1, -2, -5, size // 2, d.size()])
@@ -87,17 +93,17 @@ def cut(d):
 
 @move(5)
 def pad(d):
-    x = d.tensor()
+    x = d.tensor(ir.ANY)
     amounts = [0, 0, 0, 0, 1, 1, 2, 3, *d.symbols[:1]]
     pads = tuple((d.choice(amounts), d.choice(amounts)) for _ in x.shape)
     if d.chance(0.2):
-        return shapes.PadFromInside(pads, d.choice(["edge", "reflect", "wrap"]))(x)
+        return d.configured(shapes.PadFromInside, pads)(x)
     return ir.pad(x, pads, d.shaped((), x.dtype, constant=0.7))
 
 
 @move(3)
 def broadcast(d):
-    x = d.value()
+    x = d.value(ir.ANY)
     if d.chance(0.3):
         return shapes.Tile(tuple(d.choice([1, 1, 2, 3, *d.symbols[:1]]) for _ in x.shape))(x)
     x = x.unsqueeze(d.randint(0, x.rank))
@@ -112,7 +118,7 @@ def window(d):
 
 @move(6)
 def concat(d):
-    x = d.tensor()
+    x = d.tensor(ir.ANY)
     axis = d.axis(x)
     others = range(d.choice([1, 1, 1, 2, 3, 5]))
     parts = [x, *(x if d.chance(0.3) else d.shaped(ir.with_size(x.shape, axis, d.size()), x.dtype) for _ in others)]
@@ -132,7 +138,7 @@ def statistic(d):
     x = d.tensor(ir.FLOATS)
     if d.chance(0.3):
         return d.choice([reductions.ArgMax, reductions.ArgMin])(d.axis(x), d.chance(), d.chance())(x)
-    name = d.choice(["Mean", "Mean", "SumSquare", "L1", "L2", "LogSumExp"])
+    name = d.choice(["Mean", "Mean", "SumSquare", "L1", "L2", "LogSum", "LogSumExp"])
     return getattr(reductions, f"Reduce{name}")(d.axes(x), d.chance())(x)
 
 
@@ -142,13 +148,14 @@ def along_a_line(d):
     axis = d.axis(x)
     kinds = ["sum", "max", "min", *["prod"] * (x.dtype in ir.INTEGERS or dims.high(x.shape[axis]) < 10)]
     running = reductions.Cumulative(d.choice(kinds), axis, d.chance(), d.chance())
-    others = [ir.Sort(axis, d.chance()), ranking.TopK(dims.minimum(x.shape[axis], 2), axis), spatial.Roll(axis, 2)]
+    top = ranking.TopK(dims.minimum(x.shape[axis], d.choice([1, 2, 5])), axis, d.chance(0.7))
+    others = [ir.Sort(axis, d.chance()), top, spatial.Roll(axis, d.choice([2, -1, *d.symbols]))]
     return d.choice([running, running, *others]).apply(x)
 
 
 @move(5)
 def gather(d):
-    x = d.tensor()
+    x = d.tensor(ir.ANY)
     axis = d.axis(x)
     if d.chance(0.1):
         return indexing.GatherND()(
@@ -165,6 +172,10 @@ def scatter(d):
     if d.chance():
         return ir.Scatter(combiner)(x, d.indices([count], x.shape[0]), d.shaped([count, *x.shape[1:]], x.dtype))
     shape = ir.with_size(x.shape, axis := d.axis(x), count)
+    if d.chance(0.3):
+        places = ir.stack([d.indices([count], size).astype(ir.I64) for size in x.shape[: axis + 1]], 1)
+        return indexing.ScatterND(combiner)(x, places, d.shaped([count, *x.shape[axis + 1 :]], x.dtype))
+    combiner = "mean" if d.chance(0.1) else combiner
     return indexing.ScatterElements(axis, combiner)(x, d.indices(shape, x.shape[axis]), d.shaped(shape, x.dtype))
 
 
@@ -187,18 +198,41 @@ def size_from_data(d):
     x = d.tensor()
     axis = d.axis(x)
     if d.chance(0.3):
-        return d.choice([indexing.NonZero(), ranking.Unique()]).apply(d.input(d.shape(2), ir.I32))
+        unique = ranking.Unique(d.choice([None, 0, 1]), d.chance())
+        return d.choice([indexing.NonZero(), unique]).apply(d.input(d.shape(2), d.dtype(ir.ANY)))
     if d.chance():
         return indexing.Compress(axis)(x, d.input([x.shape[axis]], ir.BOOL))
     return ir.Slice(axis, None, ir.size_of(d.input((), ir.I64) % 7))(x)
 
 
-@move(0.5)
+@move(1)
 def sequence(d):
     x = d.tensor()
-    held = ir.SequenceOf(x.dtype)(x, d.shaped(ir.with_size(x.shape, 0, d.size()), x.dtype))
-    held = sequences.SequenceInsert()(held, x, d.indices((), 2))
-    return sequences.SequenceConcat(0)(held) if d.chance() else sequences.SequenceAt()(held, d.indices((), 3))
+    axis = d.axis(x)
+    other = d.shaped(ir.with_size(x.shape, axis, d.choice([x.shape[axis], d.size()])), x.dtype)
+    if d.chance():
+        held = ir.SequenceOf(x.dtype)(x, other)
+    else:
+        sizes = d.choice([None, np.int64(2), d.input((), ir.I64) % 3 + 1, ir.dims_value([1, x.shape[axis] - 1])])
+        held = sequences.SplitToSequence(axis)(x, sizes)
+
+    def position():
+        return d.input((), ir.I64) % ir.maximum(sequences.SequenceLength()(held), 1)
+
+    for _ in range(d.randint(0, 2)):
+        held = sequences.SequenceInsert()(held, other, position() if d.chance() else None)
+        if d.chance(0.3):
+            held = sequences.SequenceErase()(held, -1 - position() if d.chance() else None)
+        elif d.chance(0.3):
+            held = sequences.SequenceReplace()(held, x, position())
+    return sequences.SequenceConcat(axis)(held) if d.chance() else sequences.SequenceAt()(held, position())
+
+
+@move(0.3)
+def optional(d):
+    x = d.tensor()
+    (held,) = ir.cond(d.input((), ir.BOOL), lambda: [ir.Present()(x)], lambda: [ir.Absent(x.type)()])
+    return ir.cond(sequences.OptionalHas()(held), lambda: [sequences.OptionalGet()(held)], lambda: [_body(d, x)])
 
 
 def _body(d, x):
@@ -207,7 +241,7 @@ def _body(d, x):
     try:
         for _ in range(d.randint(0, 3)):
             d.step({kind: MOVES[kind] for kind in (unary, binary, choose, reduce, transpose, cut, concat)})
-        last = d.pool[-1].astype(x.dtype)
+        last = next(y for y in reversed(d.pool) if y.dtype != ir.STRING).astype(x.dtype)
         return last if last.shape == x.shape else ir.maximum(x, last.max())
     finally:
         d.pool = outer
