@@ -4,6 +4,7 @@ The flags are libFuzzer's. The folder, a new one, gets the corpus and any input 
 chooses the model whose file the rest replaces.
 """
 
+import random
 import sys
 from pathlib import Path
 
@@ -16,19 +17,27 @@ corpus.mkdir()
 
 # A reader is imported on first use, so each sample is loaded inside this block.
 with atheris.instrument_imports(include=["netkiln.formats", "netkiln.ir.parsing"]):
-    from damage.samples import limit_process, loads, samples
+    from damage.mutation import mutated
+    from damage.samples import limit_process, samples
 
-    pairs = samples(reader, models)[:256]
+    valid = samples(reader, models)[:256]
     limit_process()
-    for at, (model, file) in enumerate(pairs):
-        loads(model, file, content := file.read_bytes())
+    for at, sample in enumerate(valid):
+        sample.loads(content := sample.file.read_bytes())
         Path(corpus, f"sample{at}").write_bytes(bytes([at]) + content)
 
 
 def attempt(data: bytes) -> None:
     if data:
-        loads(*pairs[data[0] % len(pairs)], data[1:])
+        valid[data[0] % len(valid)].loads(data[1:])
 
 
-atheris.Setup([program, str(corpus), f"-artifact_prefix={folder}/", *flags], attempt)
+def mutate(data: bytes, most: int, seed: int) -> bytes:
+    """libFuzzer's own changes seldom get past a format's syntax, so every other one is ours."""
+    if seed % 2 or len(data) < 16:
+        return atheris.Mutate(data, most)
+    return (data[:1] + mutated(data[1:], random.Random(seed)))[:most]
+
+
+atheris.Setup([program, str(corpus), f"-artifact_prefix={folder}/", *flags], attempt, custom_mutator=mutate)
 atheris.Fuzz()

@@ -8,17 +8,17 @@ from collections import Counter
 from pathlib import Path
 
 from damage.mutation import mutated
-from damage.samples import READERS, limit_process, loads, samples
+from damage.samples import READERS, limit_process, samples
 
 limit_process()
 faults = set()
 for reader in sys.argv[2:] or READERS:
     with tempfile.TemporaryDirectory() as folder:
-        pairs, counts = samples(reader, Path(folder)), Counter()
+        valid, counts = samples(reader, Path(folder)), Counter()
         for seed in range(int(sys.argv[1])):
-            model, file = (rng := random.Random(seed)).choice(pairs)
+            sample = (rng := random.Random(seed)).choice(valid)
             try:
-                counts["loaded" if loads(model, file, mutated(file.read_bytes(), rng)) else "refused"] += 1
+                counts["loaded" if sample.loads(mutated(sample.file.read_bytes(), rng)) else "refused"] += 1
             except (Exception, KeyboardInterrupt) as error:
                 counts["faults"] += 1
                 if (place := str(traceback.extract_tb(error.__traceback__)[-1])) not in faults:
