@@ -32,9 +32,26 @@ def note_source(path: Path) -> Path:
     return path
 
 
+def beside(main: Path, name: str) -> Path:
+    """The file that a model names, from the folder of its main file, which neither the name nor a link may leave.
+
+    In a download cache every file is a link into one other folder, so the main file's real folder counts too.
+    """
+    if Path(name).anchor or ".." in Path(name).parts or "\0" in name:
+        raise ModelError(f'the path "{name}" lies outside the folder of the model')
+    path = main.parent / name
+    if os.path.isfile(path) and not any(
+        map(path.resolve().is_relative_to, (main.parent.resolve(), main.resolve().parent))
+    ):
+        raise ModelError(f'the link "{name}" leads outside the folder of the model')
+    return path
+
+
 def mapped(path: Path) -> memoryview:
     """The content of one of a model's files, which is noted as a source."""
     try:
+        if path.is_fifo():  # opening one would wait for a writer
+            raise ModelError(f'cannot read "{path}": it is a pipe')
         with note_source(path).open("rb") as file:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b"")
     except OSError as error:
