@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.rewriting import assert_computes, normal, operators, rewritten, softmax
+from support.rewriting import assert_computes, normal, operators, rewritten, sample, softmax
 
 import netkiln
 from netkiln.rewrite import rewrite
@@ -80,6 +80,26 @@ def test_other_scores_are_not_attention(scores, formula):
     graph = attend(scores)
     assert "attention" not in operators(graph)
     assert_computes(graph, expected(formula), keep=KEEP)
+
+
+@pytest.mark.parametrize(
+    ("scores", "formula"),
+    [
+        (f"where(keep, q @ kt / 4, {LEAST}) + bias", lambda s, bias, keep: np.where(keep, s / 4, LEAST) + bias),
+        ("where(~keep, -inf, q @ kt + bias) / 4", lambda s, bias, keep: np.where(keep, s + bias, -np.inf) / 4),
+        ("where(keep, q @ kt, -2)", lambda s, bias, keep: np.where(keep, s, -2)),
+    ],
+)
+def test_scores_that_are_both_replaced_and_added_to_compile_as_attention(scores, formula):
+    repeated = "gather({}, i64([0, 0, 1, 1]), axis=1)".format
+    graph = attend(scores, key_heads=2, keys=repeated("k"), values=repeated("v"))
+    assert "softmax" not in operators(rewrite(graph, compiling=True))
+    padding = np.where(normal(3, 1, 1, 7) > 0, 0.5, LEAST)  # some rows see padding alone
+    inputs = sample(graph, keep=KEEP, bias=padding)
+    inputs["k"][0, 1, 3] = np.nan
+    with np.errstate(all="ignore"), netkiln.compile(graph) as model:
+        wanted = expected(formula, heads=lambda x: x.repeat(2, 1))(**inputs)
+        np.testing.assert_allclose(model.run(inputs)["y"], wanted, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(

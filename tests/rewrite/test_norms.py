@@ -54,6 +54,14 @@ def test_layer_norm_takes_its_scale_and_bias(spelling):
     assert_computes(graph, lambda x: layer_norm(x) * GAIN + BIAS)
 
 
+def test_a_layer_norm_that_scales_before_centring_keeps_its_nan():
+    text = """graph(x: f32[2]) -> y:
+        mean = reduce_mean(x, axes=[0], keep_dims=true)
+        gain = rsqrt(reduce_mean((x - mean) ** 2, axes=[0], keep_dims=true) + 1e-3) * f32([inf, inf])
+        y = x * gain + (f32([0, 1]) - mean * gain)"""
+    assert_computes(rewritten(text), lambda x: [np.nan, np.nan], x=[1, 2])
+
+
 def test_centring_on_another_axis_is_no_layer_norm():
     graph = rewritten("""graph(x: f32[n, 19]) -> y:
         y = rms_norm(x - reduce_mean(x, axes=[0], keep_dims=true), axes=[1], epsilon=1e-3)""")

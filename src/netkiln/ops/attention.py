@@ -72,12 +72,31 @@ class Attention(Op):
         return scores
 
     def weights(self, q: Value, k: Value, mask: Value | None = None) -> Value:
-        weights = Softmax((3,))(self.scores(q, k, mask))
+        return self.soften(self.scores(q, k, mask))
+
+    def soften(self, scores: Value) -> Value:
+        weights = Softmax((3,))(scores)
         return where(IsNan()(weights), 0, weights) if self.masked_rows == "zero" else weights
 
     def expand(self, q: Value, k: Value, v: Value, mask: Value | None = None) -> Value:
         self.infer(q, k, v, mask)
         return _grouped_product(self.weights(q, k, mask), v)
+
+
+class GatedAttention(Op, abstract=True):
+    """Attention whose scores become 0 where a bool gate is false, before a float mask is added. It is never stored."""
+
+    attention: Attention
+
+    widens = True
+
+    def infer(self, q: Value, k: Value, v: Value, mask: Value, gate: Value) -> TensorType:
+        return self.attention.infer(q, k, v, mask)
+
+    def expand(self, q: Value, k: Value, v: Value, mask: Value, gate: Value) -> Value:
+        scores = self.attention.scores(q, k)
+        masked = (where(gate, scores, 0) + mask).reshape(*scores.shape)
+        return _grouped_product(self.attention.soften(masked), v)
 
 
 class RotaryEmbedding(Op):

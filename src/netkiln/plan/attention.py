@@ -16,7 +16,7 @@ _MAX_HEAD_SIZE = 1024
 
 
 class TiledAttention(Template, abstract=True):
-    """Attention with an online softmax. Inputs: the sources of the queries, keys, values and mask.
+    """Attention with an online softmax. Inputs: the sources of the queries, keys, values, mask and gate.
 
     Queries lie along the lanes, so the softmax needs no horizontal step, and keys and values are read in place.
     The heads that share a key head count as more queries. The result is [batch, queries, heads, value size].
@@ -31,7 +31,7 @@ class TiledAttention(Template, abstract=True):
     head_size: int
     value_size: int
     views: tuple[Strided, ...]
-    """q [B, Hkv, sharing, S, D], k [B, Hkv, T, D], v [B, Hkv, T, Dv] and mask [B, Hkv, T, sharing * S]."""
+    """q [B, Hkv, sharing, S, D], k [B, Hkv, T, D], v [B, Hkv, T, Dv] and masks [B, Hkv, T, sharing * S]."""
     causal_offset: Dim | None
     mask_dtype: ir.DType | None
     width: int
@@ -64,7 +64,7 @@ class TiledAttention(Template, abstract=True):
         return 2 * dims.product(self.extents[:-1]) * self.keys * (self.head_size + self.value_size)
 
 
-def claim_attention(op: Attention, q: Any, k: Any, v: Any, mask: Any = None, *, settings: Settings) -> Value | None:
+def claim_attention(op: Attention, q: Any, k: Any, v: Any, *masks: Any, settings: Settings) -> Value | None:
     batch, heads, queries, head_size = q.shape
     _, key_heads, keys, value_size = v.shape
     sharing = dims.divide_exactly(heads, key_heads)
@@ -74,12 +74,12 @@ def claim_attention(op: Attention, q: Any, k: Any, v: Any, mask: Any = None, *, 
         return None
     k, v = (x.broadcast_to([batch, key_heads, keys, x.shape[-1]]) for x in (k, v))
     operands = [strided_view(x) for x in (q.reshape(batch, key_heads, sharing, queries, head_size), k, v)]
-    if mask is not None:
-        operands.append(_mask_view(mask, batch, key_heads, sharing, queries, keys))
+    masks = tuple(mask for mask in masks if mask is not None)
+    operands += [_mask_view(mask, batch, key_heads, sharing, queries, keys) for mask in masks]
     sources, views = zip(*operands, strict=True)
     sizes = (batch, key_heads, sharing, queries, keys, head_size, value_size)
     width = widest(settings.target) * settings.target.lanes
-    mask_dtype = None if mask is None else mask.dtype
+    mask_dtype = masks[0].dtype if masks else None
     template = TiledAttention(op.replace(causal_offset=None), *sizes, views, op.causal_offset, mask_dtype, width)
     return template(*sources).transpose(0, 2, 1, 3)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from netkiln import ir
 from netkiln.ir import Node, Value
 from netkiln.ir.dtypes import working_type
-from netkiln.ops.attention import Attention
+from netkiln.ops.attention import Attention, GatedAttention
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import MaxPool, SumPool
 from netkiln.ops.quantization import BlockMatMul, IntegerConv, IntegerMatMul
@@ -63,7 +63,7 @@ def claim_for_cpu(node: Node, settings: Settings) -> Value | None:
             return integers.claim_conv(op, *node.inputs, target=settings.target)
         case BlockMatMul() as op:
             return integers.claim_blocks(op, *node.inputs, target=settings.target)
-        case Attention() as op:
+        case (Attention() as op) | GatedAttention(op):
             return attention.claim_attention(op, *node.inputs, settings=settings)
     return None
 

@@ -11,7 +11,7 @@ import numpy as np
 from netkiln import ir
 from netkiln.ir import F32, F64, MatMul, Node, Shape, Value, dims
 from netkiln.ops.arithmetic import IsNan
-from netkiln.ops.attention import Attention
+from netkiln.ops.attention import Attention, GatedAttention
 from netkiln.ops.normalization import Softmax
 from netkiln.rewrite.engine import readers, rule
 from netkiln.rewrite.patterns import maker, scalar_in
@@ -46,12 +46,23 @@ class _Spelling:
     guarded: bool = False
     scale: float = 1.0
     softcap: float = 0.0
-    added: list[Value] = field(default_factory=list)
-    kept: list[Value] = field(default_factory=list)
-    fills: set[float] = field(default_factory=set)
+    masks: list[tuple[Value, float | None]] = field(default_factory=list)
+    """Each a bool mask and what replaces the scores that it does not keep, or else a mask to add and None."""
     masked_shape: Shape | None = None
 
-    def scores_of(self, weights: Value) -> Value | None:
+    @property
+    def fills(self) -> set[float]:
+        return {fill for _, fill in self.masks if fill is not None}
+
+    def product_behind(self, weights: Value, v: Value) -> Node | None:
+        """The product of queries and keys that the weights come from, if no step is narrower than the values."""
+        scores = self._scores_of(weights)
+        product = None if scores is None else self._product_of(scores)
+        is_wide = self.dtypes <= {v.dtype, F32 if v.dtype in ir.NARROW_FLOATS else F64}
+        is_alike = all(mask.dtype in (v.dtype, ir.BOOL) for mask, _ in self.masks)
+        return product if product and is_wide and is_alike and product.output.dtype == v.dtype else None
+
+    def _scores_of(self, weights: Value) -> Value | None:
         """The input of the softmax that gives these weights."""
         expected_readers = 1
         while (node := maker(weights)) is not None and readers(weights) <= expected_readers:
@@ -67,7 +78,7 @@ class _Spelling:
                     break
         return None
 
-    def product_of(self, scores: Value) -> Node | None:
+    def _product_of(self, scores: Value) -> Node | None:
         """The product that these scores were scaled and masked from."""
         for _ in range(_LONGEST_CHAIN):
             if (node := maker(scores)) is None or readers(scores) > 1:
@@ -97,27 +108,32 @@ class _Spelling:
         flipped = _distance_to_product(other) < _distance_to_product(scores)
         scores, other = (other, scores) if flipped else (scores, other)
         if condition and isinstance(fill := _uniform(other), float):
-            self.kept.append(~condition[0] if flipped else condition[0])
-            self.fills.add(fill * self.scale)
+            self.masks.append((~condition[0] if flipped else condition[0], fill * self.scale))
         elif condition:
             return None
         elif _uniform(other) != 0:
-            self.added.append(other * self.scale)
+            self.masks.append((other * self.scale, None))
         self.masked_shape = node.output.shape
         return scores if scores.shape == node.output.shape else None
 
-    def is_expressible(self, dtype: ir.DType) -> bool:
-        """One mask says it all, and no step is narrower than the products."""
-        hides = not self.kept or (not self.added and len(self.fills) == 1 and max(self.fills) <= _HIDING)
-        wide = self.dtypes <= {dtype, F32 if dtype in ir.NARROW_FLOATS else F64}
-        return hides and wide and all(mask.dtype == dtype for mask in self.added)
+    def needs_gate(self) -> bool:
+        """Whether no single mask says it all."""
+        return bool(self.fills) and (len({fill for _, fill in self.masks}) > 1 or not max(self.fills) <= _HIDING)
 
     def attention(self) -> Attention:
         return Attention(self.scale, None, self.softcap, "zero" if self.guarded else "nan")
 
     def mask(self) -> Value | None:
-        masks, combine = (self.kept, ir.And()) if self.kept else (self.added, ir.Add())
-        return functools.reduce(combine, masks) if masks else None
+        """All the bool masks as one, or if there are none, all the added ones."""
+        masks = [mask for mask, fill in self.masks if fill is not None or not self.fills]
+        return functools.reduce(ir.And() if self.fills else ir.Add(), masks) if masks else None
+
+    def masked_zeros(self, dtype: ir.DType) -> Value:
+        """What the masks make of scores that are all 0."""
+        scores = ir.constant(0, dtype)
+        for mask, fill in reversed(self.masks):
+            scores = scores + mask if fill is None else ir.where(mask, scores, fill)
+        return scores
 
 
 def _tests_nan(test: Value, x: Value) -> bool:
@@ -163,27 +179,49 @@ def _ranked_mask(mask: Value, shape: Shape, leading: Shape) -> Value:
     return mask if shape[:-2] == leading else _regrouped(mask, shape[:-2], leading)
 
 
-@rule(lambda weights, v: weights @ v)
-def recognise_attention(weights: Value, v: Value, matched: Value) -> Value | None:
-    spelling = _Spelling()
-    scores = spelling.scores_of(weights)
-    product = None if scores is None else spelling.product_of(scores)
-    if product is None or not spelling.is_expressible(v.dtype):
+def _operands(spelling: _Spelling, weights: Value, v: Value, y: Value) -> list[Value] | None:
+    """The queries, keys and values in Attention's layout, if y = weights @ v is attention."""
+    if (product := spelling.product_behind(weights, v)) is None:
         return None
     q, keys = product.operands
-    if min(q.rank, keys.rank, v.rank) < 2 or q.dtype != v.dtype or matched.shape[:-2] != weights.shape[:-2]:
+    if min(q.rank, keys.rank, v.rank) < 2 or y.shape[:-2] != weights.shape[:-2]:
         return None
     first = product.output.shape
     source = q.node.operands[0] if q.node and q.shape[:-2] == first[:-2] and _keeps_matrices(q.node) else None
     leading = _batch_and_heads(spelling.masked_shape or (), first, () if source is None else source.shape, first)
     q, k = (_regrouped(x, first[:-2], leading) for x in (q, keys.swapaxes(-1, -2)))
-    v, mask = _regrouped(v, weights.shape[:-2], leading), spelling.mask()
-    if mask is not None:
-        mask = _ranked_mask(mask, spelling.masked_shape or (), leading)
+    return [q, k, _regrouped(v, weights.shape[:-2], leading)]
+
+
+@rule(lambda weights, v: weights @ v)
+def recognise_attention(weights: Value, v: Value, matched: Value) -> Value | None:
+    spelling = _Spelling()
+    if (operands := _operands(spelling, weights, v, matched)) is None or spelling.needs_gate():
+        return None
+    q, k, v = operands
+    if (mask := spelling.mask()) is not None:
+        mask = _ranked_mask(mask, spelling.masked_shape or (), q.shape[:2])
     y = spelling.attention()(q, k, v, mask)
     if mask is not None and spelling.fills - {-math.inf}:  # a row of nothing but a finite fill weighs all keys alike
         y = ir.where(mask.max(3, keep_dims=True), y, v.sum(2, keep_dims=True) / dims.maximum(v.shape[2], 1))
     return y.reshape(*matched.shape)
+
+
+@rule(lambda weights, v: weights @ v, for_compiling=True)
+def recognise_gated_attention(weights: Value, v: Value, matched: Value) -> Value | None:
+    """Adding a fill is not replacing a score with it, unless that score is made 0 first."""
+    spelling = _Spelling()
+    if (operands := _operands(spelling, weights, v, matched)) is None or not spelling.needs_gate():
+        return None
+    mask, gate = (
+        _ranked_mask(x, spelling.masked_shape or (), operands[0].shape[:2])
+        for x in (spelling.masked_zeros(v.dtype), spelling.mask())
+        if x is not None
+    )
+    plain = spelling.attention()(*operands, mask).node  # the other rules take its scales and share its heads
+    if plain is None or not isinstance(plain.op, Attention):
+        return None
+    return GatedAttention(plain.op)(*plain.operands, gate).reshape(*matched.shape)
 
 
 class _StackedSpelling(_Spelling):
@@ -196,21 +234,17 @@ class _StackedSpelling(_Spelling):
 def recognise_stacked_attention(weights: Value, stack: ir.Reshape, v: Value, matched: Value) -> Value | None:
     """The heads that share their keys are stacked as the rows of one product, as in Attention's own expansion."""
     spelling = _StackedSpelling()
-    scores = spelling.scores_of(weights)
-    product = None if scores is None else spelling.product_of(scores)
-    if scores is None or product is None or not spelling.is_expressible(v.dtype) or spelling.fills - {-math.inf}:
+    product = spelling.product_behind(weights, v)
+    if product is None or spelling.needs_gate() or spelling.fills - {-math.inf}:
         return None
     q, keys = product.operands
-    if {x.rank for x in (q, keys, v, weights)} != {4} or q.dtype != v.dtype:
+    if {x.rank for x in (q, keys, v, weights)} != {4} or spelling.masked_shape not in (None, weights.shape):
         return None
     batch, heads, rows, count = weights.shape
-    stacked = (batch, v.shape[1], dims.floordiv(heads, v.shape[1]) * rows, count)
-    agree = {product.output.shape, (*matched.shape[:3], count)} == {stacked} and q.shape[:3] == stacked[:3]
-    if (
-        not agree
-        or not keys.shape[:2] == v.shape[:2] == stacked[:2]
-        or spelling.masked_shape not in (None, weights.shape)
-    ):
+    stacked = (batch, v.shape[1], dims.floordiv(heads, v.shape[1]) * rows)
+    if {q.shape[:3], matched.shape[:3]} != {stacked} or product.output.shape != (*stacked, count):
+        return None
+    if {keys.shape[:2], v.shape[:2]} != {stacked[:2]}:
         return None
     mask = None if (mask := spelling.mask()) is None else mask.unsqueeze(*range(4 - mask.rank))
     y = spelling.attention()(q.reshape(batch, heads, rows, q.shape[3]), keys.swapaxes(2, 3), v, mask)

@@ -1,5 +1,7 @@
 """Rules that recognise softmax and the norms. A layer norm is found as the RMS norm of a centred tensor."""
 
+import numpy as np
+
 from netkiln.ir import FLOATS, Reduce, Value, exp, log, sqrt
 from netkiln.ops.arithmetic import Rsqrt
 from netkiln.ops.normalization import LayerNorm, LogSoftmax, RmsNorm, Softmax
@@ -15,18 +17,18 @@ def _softmax(x: Value, greatest: Reduce, total: Reduce) -> Value:
     return either(weights / total(weights), weights * (1 / total(weights)))
 
 
+def _suit_softmax(greatest: Reduce, total: Reduce) -> bool:
+    return greatest == Reduce("max", total.axes, True) and total == Reduce("sum", total.axes, True)
+
+
 @rule(_softmax)
 def recognise_softmax(x: Value, greatest: Reduce, total: Reduce) -> Value | None:
-    if greatest != Reduce("max", total.axes, True) or total != Reduce("sum", total.axes, True):
-        return None
-    return Softmax(x.axes(total.axes))(x)
+    return Softmax(x.axes(total.axes))(x) if _suit_softmax(greatest, total) else None
 
 
 @rule(lambda x, greatest, total: x - greatest(x) - log(total(exp(x - greatest(x)))))
 def recognise_log_softmax(x: Value, greatest: Reduce, total: Reduce) -> Value | None:
-    if greatest != Reduce("max", total.axes, True) or total != Reduce("sum", total.axes, True):
-        return None
-    return LogSoftmax(x.axes(total.axes))(x)
+    return LogSoftmax(x.axes(total.axes))(x) if _suit_softmax(greatest, total) else None
 
 
 def _over_rms(numerator: Value, x: Value, mean: ReduceMean, epsilon: float) -> Value:
@@ -58,7 +60,10 @@ def _distributed_layer_norm(x: Value, scale: Value, bias: Value, mean: ReduceMea
 
 @rule(_distributed_layer_norm)
 def recognise_keras_layer_norm(x: Value, scale: Value, bias: Value, mean: ReduceMean, epsilon: float) -> Value | None:
-    return LayerNorm(x.axes(mean.axes), epsilon)(x) * scale + bias if mean.keep_dims else None
+    # With an infinite scale, this spelling subtracts one infinity from another.
+    if not mean.keep_dims or not np.isfinite(scale.constant()).all():
+        return None
+    return LayerNorm(x.axes(mean.axes), epsilon)(x) * scale + bias
 
 
 def _varies_within(parameter: Value, x: Value, axes: tuple[int, ...]) -> bool:

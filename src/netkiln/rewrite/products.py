@@ -23,7 +23,7 @@ def _is_plain_weight(w: Value) -> bool:
 
 
 def _per_channel(parameter: Value, y: Value) -> Value | None:
-    """The finite constant as a vector with an element for each of y's channels, if it broadcasts so."""
+    """The constant as a vector with an element for each of y's channels, if it broadcasts so."""
     sizes = enumerate(parameter.shape, y.rank - parameter.rank)
     if not _is_plain_weight(parameter) or any(size != 1 and (axis, size) != (1, y.shape[1]) for axis, size in sizes):
         return None

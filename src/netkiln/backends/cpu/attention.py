@@ -133,13 +133,13 @@ class _Block:
         tall = least(rows - row, self.tile.rows)
         multiply_tile(self.k, self.tile, tall, operands, sums + row * self.width, sums is self.results)
 
-    def _mask_entries(self, key: Val, dtype: ir.DType) -> Val:
-        mask, (key_stride, query_stride) = self._operand(3, dtype)
+    def _mask_entries(self, slot: int, key: Val, dtype: ir.DType) -> Val:
+        mask, (key_stride, query_stride) = self._operand(slot, dtype)
         row = mask + key * key_stride
-        if self.p.views[3].strides[-1] == 0:
+        if self.p.views[slot].strides[-1] == 0:
             return row.load()
         k, lanes = self.k, self.tile.lanes
-        if self.p.views[3].strides[-1] != 1:
+        if self.p.views[slot].strides[-1] != 1:
             return by_register(lambda at: (row + at.to(I64) * query_stride).load(), lanes, k.int(self.numbers))
         *whole, last = (self.first + at for at in range(0, self.width, lanes))
         live = k.vector(range(lanes), I32) < k.int(self.count - last).to(I32)
@@ -150,8 +150,10 @@ class _Block:
         p = self.p
         if p.op.softcap:
             score = scalar.apply_map(ir.Tanh(), [ir.F32], [score / p.op.softcap]) * p.op.softcap
+        if len(p.views) > 4:
+            score = select(self._mask_entries(4, key, ir.BOOL) != 0, score, 0.0)
         if p.mask_dtype is not None:
-            entries = self._mask_entries(key, p.mask_dtype)
+            entries = self._mask_entries(3, key, p.mask_dtype)
             score = select(entries != 0, score, -math.inf) if p.mask_dtype == ir.BOOL else score + entries
         if p.causal_offset is not None and positions is not None:
             first_seeing = self.k.int(most(least(key - self.e.dim(p.causal_offset), 2**31 - 1), 0)).to(I32)
