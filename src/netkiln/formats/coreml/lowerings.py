@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from netkiln import ir
+from netkiln.formats import lowerings
 from netkiln.formats.coreml.table import MAX_RANK, WIDE, Values, lowers, writes
 from netkiln.ir import Value, dims, where
 from netkiln.ir.dtypes import BY_NAME, bit_width, convert, limits
@@ -17,7 +18,7 @@ from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.indexing import GatherND
 from netkiln.ops.normalization import LayerNorm
 from netkiln.ops.pooling import AveragePool, MaxPool, SumPool
-from netkiln.ops.shapes import Pads, along, pad_or_crop
+from netkiln.ops.shapes import along
 
 if TYPE_CHECKING:
     from netkiln.formats.coreml.emitter import Emitter, Var
@@ -76,22 +77,21 @@ def _in_int32(op: ir.Op, *inputs: Value) -> Value | None:
     return y if isinstance(op, ir.maps.Comparison | ir.Sort) else y.astype(dtype)
 
 
+lowers(ir.Expm1)(lowerings.expm1_by_tanh)
+lowers(ir.Pad)(lowerings.pad_by_joining)
+lowers(ir.Window)(lowerings.window_by_gathering)
+lowers(ir.Contract)(lowerings.contraction_by_matrices)
+
+
 @lowers(ir.Neg)
 def _negation(op: ir.Op, x: Value) -> Value:
     return 0 - x if x.dtype in ir.UNSIGNED else x * -1
 
 
-@lowers(ir.Expm1)
-def _expm1(op: ir.Op, x: Value) -> Value:
-    return ir.tanh(0.5 * x) * (ir.exp(x) + 1)
-
-
 @lowers(ir.Log1p)
 def _log1p(op: ir.Op, x: Value) -> Value | None:
-    if x.dtype == ir.F64:  # near -1, float32 loses all of the argument that matters
-        return None
-    rounded = x + 1
-    return where(ir.equal(rounded, 1) | ir.equal(x, math.inf), x, ir.log(rounded) * (x / (rounded - 1)))
+    # Near -1, the float32 that holds a float64 loses all of the argument that matters.
+    return None if x.dtype == ir.F64 else lowerings.log1p_by_log(op, x)
 
 
 @lowers(ir.Div)
@@ -110,65 +110,21 @@ def _remainder(op: ir.Op, a: Value, b: Value) -> Value | None:
     return where(a < 0, -size, size)
 
 
-@lowers(ir.Pad)
-def _pad_by_joining(op: ir.Pad, x: Value, fill: Value) -> Value:
-    for axis, amounts in enumerate(op.pads):
-        before, after = ([] if size == 0 else [ir.full(ir.with_size(x.shape, axis, size), fill)] for size in amounts)
-        x = ir.Concat(axis)(*before, x, *after)
-    return x
-
-
-@lowers(ir.Window)
-def _window(op: ir.Window, x: Value) -> Value:
-    axis = x.axis(op.axis)
-    places = ir.iota(op.count(x.shape[axis]))[:, None] * op.stride + ir.iota(op.size) * op.dilation
-    return ir.take(x, places, axis).moveaxis(axis + 1, -1)
-
-
-@lowers(ir.Contract)
-def _contraction(op: ir.Contract, a: Value, b: Value) -> Value:
-    sizes = dict(zip(op.left + op.right, a.shape + b.shape, strict=True))
-    batch = [label for label in op.result if label in op.left and label in op.right]
-    depth = [label for label in op.left if label in op.right and label not in batch]
-    rows, columns = ([label for label in op.result if label not in other] for other in (op.right, op.left))
-
-    def arranged(x: Value, labels: tuple[int, ...], *groups: list[int]) -> Value:
-        kept = [label for label in labels if any(label in group for group in groups)]
-        x = x.sum([axis for axis, label in enumerate(labels) if label not in kept])
-        x = x.transpose(*(kept.index(label) for group in groups for label in group))
-        return x.reshape(*(dims.product(sizes[label] for label in group) for group in groups))
-
-    product, order = (
-        arranged(a, op.left, batch, rows, depth) @ arranged(b, op.right, batch, depth, columns),
-        batch + rows + columns,
-    )
-    return product.reshape(*(sizes[label] for label in order)).transpose(*map(order.index, op.result))
-
-
-def _none(pads: Pads) -> Pads:
-    return ((0, 0),) * len(pads)
-
-
 @lowers(Conv, ConvTranspose)
 def _bare_convolution(op: Conv | ConvTranspose, x: Value, w: Value, bias: Value | None = None) -> Value | None:
     """The bias and the pads apart, in case they are what MIL cannot say."""
-    bare = op.replace(pads=_none(op.pads))
     if x.dtype in ir.INTEGERS:
         return None
     if bias is not None:
         return op(x, w) + along(1, x.rank, bias)
-    if op == bare:
-        return None
-    if isinstance(op, Conv):
-        return bare(ir.pad(x, op.pads), w)
-    return pad_or_crop(bare(x, w), tuple((-before, -after) for before, after in op.pads))
+    return lowerings.convolution_with_pads_apart(op, x, w) if any(pair != (0, 0) for pair in op.pads) else None
 
 
 @lowers(MaxPool, SumPool)
 def _bare_pool(op: MaxPool | SumPool, x: Value) -> Value | None:
     if x.dtype not in ir.FLOATS or x.rank > MAX_RANK or set(op.dilations) != {1}:
         return None
-    geometry = op.window, op.strides, op.dilations, _none(op.pads)
+    geometry = op.window, op.strides, op.dilations, ((0, 0),) * len(op.pads)
     if isinstance(op, MaxPool):
         return MaxPool(*geometry)(ir.pad(x, op.pads, -math.inf))
     return AveragePool(*geometry)(ir.pad(x, op.pads)) * math.prod(op.window)

@@ -3,21 +3,10 @@
 A primitive on more is done on a view of few, between two reshapes. Reshapes that meet then become one.
 """
 
-from collections.abc import Callable
-
 from netkiln import ir
 from netkiln.formats.coreml.table import MAX_RANK, lowers
-from netkiln.ir import Value, dims, with_size
-
-
-def _around(x: Value, axis: int) -> Value:
-    """Three axes: all before this one, itself, and all after it."""
-    return x.reshape(dims.product(x.shape[:axis]), x.shape[axis], dims.product(x.shape[axis + 1 :]))
-
-
-def _on_axis(x: Value, axis: int, function: Callable[[Value], Value]) -> Value:
-    y = function(_around(x, axis))
-    return y.reshape(*with_size(x.shape, axis, y.shape[1]))
+from netkiln.formats.lowerings import around, broadcast_in_three_axes, in_three_axes, transpose_in_four_axes
+from netkiln.ir import Value, dims
 
 
 def _is_high(*values: Value) -> bool:
@@ -31,26 +20,12 @@ def _reshape(op: ir.Reshape, x: Value) -> Value | None:
 
 @lowers(ir.Transpose)
 def _transpose(op: ir.Transpose, x: Value) -> Value | None:
-    if not _is_high(x):
-        return None
-    held = list(range(x.rank))
-    for place, axis in enumerate(op.order):
-        if (source := held.index(axis)) != place:
-            parts = x.shape[:place], x.shape[place:source], x.shape[source : source + 1], x.shape[source + 1 :]
-            moved = x.reshape(*map(dims.product, parts)).swapaxes(1, 2)
-            x = moved.reshape(*parts[0], *parts[2], *parts[1], *parts[3])
-            held.insert(place, held.pop(source))
-    return x
+    return transpose_in_four_axes(op, x) if _is_high(x) else None
 
 
 @lowers(ir.Broadcast)
 def _broadcast(op: ir.Broadcast, x: Value) -> Value | None:
-    if len(op.shape) <= MAX_RANK:
-        return None
-    x = x.unsqueeze(*range(len(op.shape) - x.rank))
-    for axis, size in enumerate(op.shape):
-        x = _on_axis(x, axis, ir.Broadcast(with_size(_around(x, axis).shape, 1, size)))
-    return x
+    return broadcast_in_three_axes(op, x) if len(op.shape) > MAX_RANK else None
 
 
 @lowers(ir.Map)
@@ -64,7 +39,7 @@ def _map(op: ir.Map, *inputs: Value) -> Value | None:
 
 @lowers(ir.Slice, ir.Prefix, ir.Sort)
 def _along_one_axis(op: ir.Slice | ir.Prefix | ir.Sort, x: Value) -> Value | None:
-    return _on_axis(x, x.axis(op.axis), op.replace(axis=1)) if _is_high(x) else None
+    return in_three_axes(x, x.axis(op.axis), op.replace(axis=1)) if _is_high(x) else None
 
 
 @lowers(ir.Reduce)
@@ -72,7 +47,7 @@ def _reduce(op: ir.Reduce, x: Value) -> Value | None:
     if not _is_high(x):
         return None
     for axis in x.axes(op.axes):
-        x = _on_axis(x, axis, ir.Reduce(op.kind, (1,), keep_dims=True))
+        x = in_three_axes(x, axis, ir.Reduce(op.kind, (1,), keep_dims=True))
     return x if op.keep_dims else x.squeeze(*op.axes)
 
 
@@ -81,7 +56,7 @@ def _concat(op: ir.Concat, *parts: Value) -> Value | None:
     if not _is_high(*parts):
         return None
     axis = parts[0].axis(op.axis)
-    return ir.Concat(1)(*(_around(x, axis) for x in parts)).reshape(*op.infer(*parts).shape)
+    return ir.Concat(1)(*(around(x, axis) for x in parts)).reshape(*op.infer(*parts).shape)
 
 
 @lowers(ir.Gather)
@@ -89,7 +64,7 @@ def _gather(op: ir.Gather, x: Value, indices: Value) -> Value | None:
     shape = op.infer(x, indices).shape
     if not _is_high(x) and len(shape) <= MAX_RANK:
         return None
-    return ir.take(_around(x, x.axis(op.axis)), indices.reshape(indices.size), 1).reshape(*shape)
+    return ir.take(around(x, x.axis(op.axis)), indices.reshape(indices.size), 1).reshape(*shape)
 
 
 @lowers(ir.Scatter)

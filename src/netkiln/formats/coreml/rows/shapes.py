@@ -9,6 +9,7 @@ import numpy as np
 from netkiln import ir
 from netkiln.formats.coreml.schema import IOS16, IOS17
 from netkiln.formats.coreml.table import Ints, Values, reads, takes, writes
+from netkiln.formats.lowerings import added_units
 from netkiln.ir import Dim, Value, dims
 from netkiln.ops import shapes
 from netkiln.ops.shapes import Pads, elements_of, sizes_in
@@ -89,24 +90,14 @@ def _reshaped(x: Value, shape: Value, copied: ir.Shape) -> Value:
     return x.reshape(*(ir.size_of(size) if isinstance(size, Value) else size for size in sizes))
 
 
-def _added_units(short: ir.Shape, long: ir.Shape) -> Ints | None:
-    """The axes of size 1 that are all that the longer shape adds."""
-    added: list[int] = []
-    for axis, size in enumerate(long):
-        kept = axis - len(added)
-        if short[kept : kept + 1] != (size,):
-            added.append(axis)
-    return tuple(added) if len(long) - len(added) == len(short) and all(long[at] == 1 for at in added) else None
-
-
 @writes(ir.Reshape)
 def _write_reshape(out: Emitter, op: ir.Reshape, x: Value) -> Var:
     shape = out.node.output.shape
     if 0 in shape:
         return out.result("fill", shape=out.sizes(shape), value=out.array(np.zeros((), x.dtype)))
-    if axes := _added_units(x.shape, shape):
+    if axes := added_units(x.shape, shape):
         return out.result("expand_dims", x=x, axes=axes)
-    if (axes := _added_units(shape, x.shape)) and all(x.shape[axis] == 1 for axis in axes):
+    if axes := added_units(shape, x.shape):
         return out.result("squeeze", x=x, axes=axes)
     if sum(isinstance(size, ir.Expr) for size in shape) == 1 and dims.product(shape) == x.size:
         shape = tuple(size if isinstance(size, int) else -1 for size in shape)

@@ -8,6 +8,7 @@ import numpy as np
 
 from netkiln import ir
 from netkiln.errors import ModelError
+from netkiln.formats import lowerings
 from netkiln.formats.nnef.emitter import TRACT_TYPES, Emitter, Spelling, type_name
 from netkiln.formats.nnef.table import BOTH, KHRONOS, TRACT, Site, add_row, chosen, lowers, on, reads, writes
 from netkiln.formats.nnef.values import aligned, as_tensor, counted, is_dim, one_type
@@ -233,16 +234,8 @@ def levels(bits: int) -> int:
     return 1 << bits
 
 
-@lowers(BOTH, ir.Expm1)
-def _expm1(op: ir.Op, x: Value) -> Value:
-    return ir.tanh(0.5 * x) * (ir.exp(x) + 1)
-
-
-@lowers(BOTH, ir.Log1p)
-def _log1p(op: ir.Op, x: Value) -> Value:
-    """Kahan's correction for the rounding of 1 + x."""
-    rounded = 1 + x
-    return where(equal(rounded, 1) | equal(x, math.inf), x, ir.log(rounded) * (x / (rounded - 1)))
+lowers(BOTH, ir.Expm1)(lowerings.expm1_by_tanh)
+lowers(BOTH, ir.Log1p)(lowerings.log1p_by_log)
 
 
 @lowers(BOTH, ir.Erf)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from netkiln import ir
+from netkiln.formats import lowerings
 from netkiln.formats.nnef.emitter import Code, Emitter, Spelling
 from netkiln.formats.nnef.rows.elementwise import EXACT_IN_FLOAT
 from netkiln.formats.nnef.table import BOTH, KHRONOS, TRACT, Site, add_row, lowers, on, reads, writes
@@ -46,11 +47,7 @@ def _write_standard_gather(out: Emitter, op: ir.Gather, x: Value, indices: Value
     return out.call("gather", x, rows, axis=x.axis(op.axis))
 
 
-@lowers(BOTH, ir.Window)
-def _window(op: ir.Window, x: Value) -> Value:
-    axis = x.axis(op.axis)
-    places = ir.iota(op.count(x.shape[axis])).unsqueeze(1) * op.stride + ir.iota(op.size) * op.dilation
-    return ir.take(x, places, axis).moveaxis(axis + 1, -1)
+lowers(BOTH, ir.Window)(lowerings.window_by_gathering)
 
 
 @writes(TRACT, ir.Scatter)

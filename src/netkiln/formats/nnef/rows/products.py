@@ -4,11 +4,12 @@ import math
 
 from netkiln import ir
 from netkiln.errors import ModelError
+from netkiln.formats.lowerings import contraction_by_matrices
 from netkiln.formats.nnef.emitter import Emitter, Spelling
 from netkiln.formats.nnef.rows.elementwise import tract_type
 from netkiln.formats.nnef.table import BOTH, KHRONOS, TRACT, lowers, reads, writes
 from netkiln.formats.nnef.values import aligned, one_type, trimmed
-from netkiln.ir import BOOL, F32, Value, dims
+from netkiln.ir import BOOL, F32, Value
 from netkiln.ops import shapes
 from netkiln.ops.activations import Sigmoid
 from netkiln.ops.attention import Attention
@@ -47,26 +48,8 @@ def _sum_in_single_precision(op: ir.MatMul, a: Value, b: Value) -> Value | None:
     return op(a.astype(F32), b.astype(F32)).astype(a.dtype) if a.dtype in ir.NARROW_FLOATS else None
 
 
-def _as_matrices(op: ir.Contract, a: Value, b: Value) -> Value:
-    sizes = dict(zip(op.left + op.right, a.shape + b.shape, strict=True))
-    batch = [label for label in op.result if label in op.left and label in op.right]
-    rows = [label for label in op.result if label not in op.right]
-    columns = [label for label in op.result if label not in op.left]
-    depth = [label for label in op.left if label in op.right and label not in op.result]
-
-    def arranged(x: Value, labels: tuple[int, ...], *groups: list[int]) -> Value:
-        order = [*batch, *groups[0], *groups[1]]
-        kept = [label for label in labels if label in order]
-        x = x.sum([axis for axis, label in enumerate(labels) if label not in order]).transpose(*map(kept.index, order))
-        return x.reshape(*x.shape[: len(batch)], *(dims.product(map(sizes.__getitem__, group)) for group in groups))
-
-    order = [*batch, *rows, *columns]
-    product = arranged(a, op.left, rows, depth) @ arranged(b, op.right, depth, columns)
-    return product.reshape(*(sizes[label] for label in order)).transpose(*map(order.index, op.result))
-
-
-lowers(TRACT, ir.Contract)(lambda op, a, b: _as_matrices(op, a, b) if a.dtype in TRACT.types else None)
-lowers(KHRONOS, ir.Contract)(lambda op, a, b: _as_matrices(op, a, b) if a.dtype == F32 else None)
+lowers(TRACT, ir.Contract)(lambda op, a, b: contraction_by_matrices(op, a, b) if a.dtype in TRACT.types else None)
+lowers(KHRONOS, ir.Contract)(lambda op, a, b: contraction_by_matrices(op, a, b) if a.dtype == F32 else None)
 
 
 @reads()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from netkiln import ir
+from netkiln.formats import lowerings
 from netkiln.formats.nnef.emitter import Call, Emitter, Spelling
 from netkiln.formats.nnef.rows.windows import box
 from netkiln.formats.nnef.table import BOTH, KHRONOS, TRACT, add_row, lowers, on, reads, writes
@@ -97,16 +98,7 @@ def _write_cumsum(out: Emitter, op: ir.Prefix, x: Value) -> Spelling:
     return out.call("tract_core_cumsum", x, axis=x.axis(op.axis), exclusive=False, reverse=False)
 
 
-@lowers(TRACT, ir.Prefix)
-def _prefix_by_scanning(op: ir.Prefix, x: Value) -> Value:
-    rows, combine = x.moveaxis(op.axis, 0), {"sum": ir.Add, "prod": ir.Mul, "max": ir.Max, "min": ir.Min}[op.kind]()
-
-    def step(at: Value, total: Value) -> ir.Step:
-        total = combine(total, ir.take(rows, at))
-        return ir.Step([total], [total])
-
-    start = ir.full(rows.shape[1:], ir.identity_of(op.kind, x.dtype), x.dtype)
-    return ir.loop(rows.shape[0], [start], step)[1].moveaxis(0, op.axis)
+lowers(TRACT, ir.Prefix)(lowerings.prefix_by_looping)
 
 
 @reads("softmax", "tract_core_softmax")

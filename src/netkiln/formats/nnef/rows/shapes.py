@@ -1,18 +1,18 @@
 """Operators that make tensors, and those that move their elements."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from netkiln import ir
 from netkiln.errors import ModelError
+from netkiln.formats import lowerings
 from netkiln.formats.nnef.emitter import Call, Emitter, Spelling
 from netkiln.formats.nnef.rows.elementwise import GENERIC_TYPES
 from netkiln.formats.nnef.table import BOTH, KHRONOS, TRACT, Site, chosen, lowers, reads, writes
 from netkiln.formats.nnef.values import Unbound, as_tensor, counted, one_type
-from netkiln.ir import F32, I64, Dim, Shape, Value, dims
+from netkiln.ir import F32, I64, Dim, Value, dims
 from netkiln.ops import shapes
 
 # tract spells "replicate" with a d.
@@ -25,28 +25,15 @@ def _has_few_axes(node: ir.Node) -> bool:
     return node.output.rank <= _KHRONOS_MAX_RANK
 
 
-def _merged(x: Value, *bounds: int) -> Value:
-    """The tensor with one axis for each run of axes between the bounds."""
-    return x.reshape(*(dims.product(x.shape[start:stop]) for start, stop in pairwise((0, *bounds, x.rank))))
-
-
 @lowers(KHRONOS, ir.Transpose, ir.Slice, ir.Broadcast)
 def _in_few_axes(op: ir.Transpose | ir.Slice | ir.Broadcast, x: Value) -> Value | None:
-    shape = op.infer(x).shape
-    if len(shape) <= _KHRONOS_MAX_RANK:
+    if len(op.infer(x).shape) <= _KHRONOS_MAX_RANK:
         return None
     if isinstance(op, ir.Slice):
-        return op.replace(axis=1)(_merged(x, x.axis(op.axis), x.axis(op.axis) + 1)).reshape(*shape)
-    x, order = x.unsqueeze(*range(len(shape) - x.rank)), list(range(len(shape)))
-    for axis, size in enumerate(shape):
-        if isinstance(op, ir.Broadcast):
-            rows = _merged(x, axis, axis + 1)
-            x = rows.broadcast_to(ir.with_size(rows.shape, 1, size)).reshape(*ir.with_size(x.shape, axis, size))
-        elif (source := order.index(op.order[axis])) != axis:
-            order.insert(axis, order.pop(source))
-            rest = x.shape[axis:source] + x.shape[source + 1 :]
-            x = _merged(x, axis, source, source + 1).swapaxes(1, 2).reshape(*shape[: axis + 1], *rest)
-    return x
+        return lowerings.in_three_axes(x, x.axis(op.axis), op.replace(axis=1))
+    if isinstance(op, ir.Broadcast):
+        return lowerings.broadcast_in_three_axes(op, x)
+    return lowerings.transpose_in_four_axes(op, x)
 
 
 @reads()
@@ -114,23 +101,12 @@ def unsqueeze(input: Value, axes: list[int]) -> Value:
     return input.unsqueeze(*axes)
 
 
-def _added_ones(short: Shape, long: Shape) -> list[int] | None:
-    """The axes of size 1 that turn one shape into the other."""
-    rest, added = list(short), []
-    for axis, size in enumerate(long):
-        if rest[:1] == [size]:
-            del rest[0]
-        else:
-            added.append(axis)
-    return None if rest or any(long[axis] != 1 for axis in added) else added
-
-
 @writes(BOTH, ir.Reshape, when=lambda node: 0 not in node.output.shape)  # NNEF's 0 copies a size
 def _write_reshape(out: Emitter, op: ir.Reshape, x: Value) -> Spelling:
     old, new = x.shape, out.results[0].shape
-    for name, axes in (("unsqueeze", _added_ones(old, new)), ("squeeze", _added_ones(new, old))):
+    for name, axes in (("unsqueeze", lowerings.added_units(old, new)), ("squeeze", lowerings.added_units(new, old))):
         if axes is not None:
-            return out.call(name, x, axes=axes) if axes else x
+            return out.call(name, x, axes=[*axes]) if axes else x
     if x.size != (volume := dims.product(new)):  # tract wants a proof, but takes a broadcast's word
         flat = out.call("reshape", x, shape=[x.size]) if x.rank else x
         flat = out.call("tract_core_broadcast", flat, shape=[volume])
@@ -274,9 +250,4 @@ def _write_pad(out: Emitter, op: ir.Pad, x: Value, fill: Value) -> Spelling:
     return out.call("pad", x, padding=[*op.pads], value=ir.scalar_of(fill))
 
 
-@lowers(BOTH, ir.Pad)
-def _pad_by_joining(op: ir.Pad, x: Value, fill: Value) -> Value:
-    for axis, pads in enumerate(op.pads):
-        before, after = ([ir.full(ir.with_size(x.shape, axis, size), fill)] if size != 0 else [] for size in pads)
-        x = ir.concat([*before, x, *after], axis)
-    return x
+lowers(BOTH, ir.Pad)(lowerings.pad_by_joining)

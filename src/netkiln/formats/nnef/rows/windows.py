@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from netkiln import ir
 from netkiln.errors import ModelError
+from netkiln.formats.lowerings import convolution_with_pads_apart
 from netkiln.formats.nnef.emitter import Call, Emitter, Spelling
 from netkiln.formats.nnef.rows.shapes import bordered
 from netkiln.formats.nnef.table import BOTH, READERS, Operator, Site, chosen, lowers, writes
@@ -177,17 +178,10 @@ def _write_deconv(out: Emitter, op: ConvTranspose, x: Value, w: Value, bias: Val
     return _write_convolution(out, "deconv", op, x, out.call("transpose", w, axes=[1, 0]) if out.tract else w, bias)
 
 
-@lowers(BOTH, Conv)
-def _pad_first(op: Conv, x: Value, w: Value, bias: Value | None = None) -> Value | None:
-    return op.replace(pads=((0, 0),) * len(op.pads))(ir.pad(x, op.pads), w, bias) if op.symbols else None
-
-
-@lowers(BOTH, ConvTranspose)
-def _crop_afterwards(op: ConvTranspose, x: Value, w: Value, bias: Value | None = None) -> Value | None:
-    if all(isinstance(pad, int) and pad >= 0 for pad in sum(op.pads, ())):
-        return None
-    y = shapes.pad_or_crop(op.replace(pads=((0, 0),) * len(op.pads))(x, w), _negated(op.pads))
-    return y if bias is None else y + shapes.along(1, y.rank, bias)
+@lowers(BOTH, Conv, ConvTranspose)
+def _with_pads_apart(op: Conv | ConvTranspose, x: Value, w: Value, bias: Value | None = None) -> Value | None:
+    spelled = all(isinstance(pad, int) and pad >= 0 for pad in sum(op.pads, ()))
+    return None if spelled else convolution_with_pads_apart(op, x, w, bias)
 
 
 def _pooled(make: Callable[..., Pool], x: Value, size: Steps, sliding: Sliding) -> Value:
