@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, overload
 
 from netkiln import formats
+from netkiln.backends.cpu.program import MOST_THREADS
 from netkiln.errors import InputError, UnsupportedError, in_file
 from netkiln.files import PathLike
 from netkiln.runtime.builds import Options, Precision
 from netkiln.runtime.model import Model
-from netkiln.runtime.sources import FileSource, GraphSource, Source
+from netkiln.runtime.sources import FileSource, GraphSource
 from netkiln.runtime.stateful import StatefulModel
 from netkiln.runtime.threads import default_threads
 
 if TYPE_CHECKING:
     from netkiln.ir import Graph
-
-_MOST_THREADS = 1024
 
 
 def load(source: PathLike | Any) -> Graph:
@@ -33,6 +32,10 @@ def load(source: PathLike | Any) -> Graph:
 
 def save(graph: Graph, path: PathLike, **options: Any) -> None:
     """Write a graph in the format that the path's suffix names. The options are that format's."""
+    from netkiln.ir import Graph
+
+    if not isinstance(graph, Graph):
+        raise InputError(f"`save` takes a graph, such as `load` gives, not {type(graph).__name__}")
     formats.write(graph, Path(path), **options)
 
 
@@ -77,15 +80,16 @@ def make_options(
     if precision not in get_args(Precision):
         raise UnsupportedError(f'the precision "{precision}" is not one of {", ".join(get_args(Precision))}')
     fixed = {name: _size(size) for name, size in (dims or {}).items()}
-    sized = {
-        name: tuple(x if isinstance(x, str) else _size(x) for x in shape) for name, shape in (shapes or {}).items()
-    }
+    sized = {name: _shape(shape) for name, shape in (shapes or {}).items()}
     rules = (disable,) if isinstance(disable, str) else tuple(sorted(disable))
     return Options(precision, tuple(sorted(fixed.items())), tuple(sorted(sized.items())), rewrites, rules, templates)
 
 
 def open_model(source: PathLike | Graph | Any, options: Options, threads: int | None) -> Model:
-    return _started(_source(source, options), threads)
+    path, count = _path(source), thread_count(threads)
+    if path is None:
+        return Model(GraphSource(_graph(source, options), options), count)
+    return Model(FileSource(Path(path), options), count)
 
 
 def _open_on_gpu(source: Any, options: Options, threads: int | None, device: str, state: object) -> Model:
@@ -94,18 +98,10 @@ def _open_on_gpu(source: Any, options: Options, threads: int | None, device: str
         raise UnsupportedError(f'the device "{device}" is not supported; the devices are: cpu, cuda, cuda:N')
     if state is not None:
         raise UnsupportedError("`state` needs the CPU; on a GPU, give a run's device arrays to the next run")
-    from netkiln.ir import Graph
     from netkiln.runtime.cuda import CudaModel
 
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    graph = (
-        formats.read(Path(name), dict(options.shapes))
-        if name
-        else source
-        if isinstance(source, Graph)
-        else load(source)
-    )
-    return CudaModel(GraphSource(graph, options, name), _thread_count(threads), int(number or "0"))
+    graph = GraphSource(_graph(source, options), options, _path(source))
+    return CudaModel(graph, thread_count(threads), int(number or "0"))
 
 
 def export(
@@ -120,42 +116,43 @@ def export(
     program: bool = False,
 ) -> None:
     """Write a model as a C library whose files and functions start with `name`. `program` links the example too."""
-    from netkiln.ir import Graph
     from netkiln.runtime.export import exporter, targets
 
     options, machine = make_options(precision, dims, shapes), targets.target_named(target)
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    with in_file(path):
-        graph = (
-            formats.read(path, dict(options.shapes)) if path else source if isinstance(source, Graph) else load(source)
-        )
-        exporter.export(graph, Path(folder), machine, name, options, program)
+    with in_file(_path(source)):
+        exporter.export(_graph(source, options), Path(folder), machine, name, options, program)
 
 
 def open_export(folder: PathLike, *, threads: int | None = None) -> Model:
     """Open what `export` wrote, without compiling. The folder holds code, so trust it as you would a library."""
     from netkiln.runtime.export.folder import ExportedSource
 
-    return _started(ExportedSource(Path(folder)), threads)
+    return Model(ExportedSource(Path(folder)), thread_count(threads))
 
 
-def _started(source: Source, threads: int | None) -> Model:
-    return Model(source, _thread_count(threads))
-
-
-def _thread_count(threads: int | None) -> int:
+def thread_count(threads: int | None) -> int:
     threads = default_threads() if threads is None else threads
-    if threads not in range(1, _MOST_THREADS + 1):
-        raise InputError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+    if threads not in range(1, MOST_THREADS + 1):
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
     return int(threads)
 
 
-def _source(source: PathLike | Graph | Any, options: Options) -> Source:
-    if isinstance(source, str | os.PathLike):
-        return FileSource(Path(source), options)
+def _path(source: object) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def _graph(source: PathLike | Graph | Any, options: Options) -> Graph:
     from netkiln.ir import Graph
 
-    return GraphSource(source if isinstance(source, Graph) else load(source), options)
+    if (path := _path(source)) is not None:
+        return formats.read(Path(path), dict(options.shapes))
+    return source if isinstance(source, Graph) else load(source)
+
+
+def _shape(shape: Sequence[int | str]) -> tuple[int | str, ...]:
+    if isinstance(shape, str) or not isinstance(shape, Iterable):
+        raise InputError(f'a shape is a list of sizes and names, such as ["batch", 3], not {shape!r}')
+    return tuple(size if isinstance(size, str) else _size(size) for size in shape)
 
 
 def _size(size: Any) -> int:

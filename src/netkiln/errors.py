@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike, fspath
+from typing import NamedTuple
+
+__all__ = ["Error", "InputError", "ModelError", "UnsupportedError"]
 
 
 class Error(Exception):
@@ -42,6 +45,18 @@ class NotStaticError(UnsupportedError):
         error = cls(cause)
         error.subject = subject
         return error
+
+
+class Fault(NamedTuple):
+    """A check that compiled code makes. In the message, {0} and {1} stand for two numbers that it reports."""
+
+    message: str
+    node: str | None = None
+    assumed: bool = False
+
+    def error(self, first: int, second: int) -> InputError:
+        cause = self.message.replace("{0}", str(first)).replace("{1}", str(second))
+        return (AssumptionError if self.assumed else InputError)(cause, node=self.node)
 
 
 @contextmanager

@@ -106,15 +106,20 @@ def _trim() -> None:
     megabytes = os.environ.get("NETKILN_CACHE_MB") or str(_DEFAULT_MEGABYTES)
     if not megabytes.isdecimal():
         raise UnsupportedError(f'NETKILN_CACHE_MB is "{megabytes}", but must be a whole number')
-    room, files = int(megabytes) << 20, []
-    with suppress(OSError):
-        for entry in os.scandir(folder()):
-            with suppress(OSError):
-                files += [(entry.stat(), entry.path)] if re.fullmatch(_OURS, entry.name) else []
-    for status, path in sorted(files, key=lambda file: -file[0].st_atime_ns):
-        partial = path.endswith(".partial")
-        if time.time() - status.st_mtime > _ABANDONED if partial else status.st_size > room:
-            with suppress(OSError):
-                os.unlink(path)
-        elif not partial:
+    room = int(megabytes) << 20
+    for path, status in sorted(_our_files(), key=lambda file: -file[1].st_atime_ns):
+        if path.suffix == ".partial":
+            goes = time.time() - status.st_mtime > _ABANDONED
+        elif not (goes := status.st_size > room):
             room -= max(status.st_size, mmap.PAGESIZE)
+        if goes:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _our_files() -> Iterator[tuple[Path, os.stat_result]]:
+    with suppress(OSError):
+        for path in folder().iterdir():
+            if re.fullmatch(_OURS, path.name):
+                with suppress(OSError):  # another process may have removed it
+                    yield path, path.stat()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netkiln.backends.cpu.program import Buffer, HostCall, Program, Slot, Status
-from netkiln.errors import AssumptionError, Error, InputError, ModelError
+from netkiln.errors import Error, InputError, ModelError
 from netkiln.runtime.arrays import STRING, Array, Strings, storage_type
 from netkiln.runtime.memory import Region, address_of
 
@@ -90,6 +90,4 @@ class Workspace:
     def error(self, status: int) -> InputError:
         if status == Status.OVERFLOW:
             return InputError("these inputs lead to a size that does not fit in 64 bits")
-        fault = self.program.faults[self.frame[Slot.SUBJECT]]
-        cause = fault.message.replace("{0}", str(self.frame[Slot.LEFT])).replace("{1}", str(self.frame[Slot.RIGHT]))
-        return (AssumptionError if fault.assumed else InputError)(cause, node=fault.node)
+        return self.program.faults[self.frame[Slot.SUBJECT]].error(self.frame[Slot.LEFT], self.frame[Slot.RIGHT])

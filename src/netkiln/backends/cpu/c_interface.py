@@ -11,12 +11,21 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum, auto
 
 from netkiln.backends.cpu.emit import Function, Module
-from netkiln.backends.cpu.program import ALIGNMENT, Buffer, Mode, PoolSlot, Program, Slot, Status, pool_bytes
+from netkiln.backends.cpu.program import (
+    ALIGNMENT,
+    MOST_THREADS,
+    Buffer,
+    Mode,
+    PoolSlot,
+    Program,
+    Slot,
+    Status,
+    pool_bytes,
+)
 from netkiln.backends.cpu.values import ADDRESS, I32, I64, U8, U64, Int, Ptr, Truth, Ty, Val, select
 
 FUNCTIONS = ("open", "query", "run", "message", "close")
 MESSAGE_BYTES = 512
-MOST_THREADS = 1024
 _DIGITS = 21
 
 

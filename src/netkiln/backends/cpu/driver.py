@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from netkiln import ir
-from netkiln.backends.cpu.program import ALIGNMENT, Buffer, Code, Fault, HostCall, Program, Site, Slot
+from netkiln.backends.cpu.program import ALIGNMENT, Buffer, Code, HostCall, Program, Site, Slot
 from netkiln.backends.cpu.table import Table
-from netkiln.errors import UnsupportedError
+from netkiln.errors import Fault, UnsupportedError
 from netkiln.ir.dims import MAX_SYMBOL
 from netkiln.plan.launch import Invocation, Kernel, Launch
 from netkiln.rewrite.state import Append

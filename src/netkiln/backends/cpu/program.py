@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from netkiln import ir
+    from netkiln.errors import Fault
 
 ALIGNMENT = 64
 INSTRUCTION_WORDS = 4
 BLOCK_WORDS = 3
 """The frame's record of a live buffer: its start, its end, and how many registers own it."""
 
+MOST_THREADS = 1024
 POOL_LINE_WORDS = 16
 POOL_HEADER_LINES = 8
 
@@ -119,13 +121,6 @@ class Code(IntEnum):
     COPY = auto()  # c bytes to a from b
     LAUNCH = auto()  # b tasks of kernel [a]; its first [fault] follows, and then [c] arguments
     CALL = auto()  # host call [a]
-
-
-class Fault(NamedTuple):
-    message: str
-    """{0} and {1} stand for the slots LEFT and RIGHT."""
-    node: str | None = None
-    assumed: bool = False
 
 
 class Buffer(NamedTuple):

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 from netkiln import ir
-from netkiln.backends.cpu.program import BLOCK_WORDS, INSTRUCTION_WORDS, Code, Fault, Slot
+from netkiln.backends.cpu.program import BLOCK_WORDS, INSTRUCTION_WORDS, Code, Slot
+from netkiln.errors import Fault
 from netkiln.ir.dims import Applied, terms
 from netkiln.plan.launch import THREADS
 

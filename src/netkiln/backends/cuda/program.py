@@ -11,20 +11,13 @@ from netkiln import ir
 from netkiln.backends.cuda import loops, products
 from netkiln.backends.cuda.source import Routine, Source, require_supported
 from netkiln.backends.cuda.templates import FACTOR_TYPES, Multiplying, OnlineAttention, Precision, TensorProduct, claim
-from netkiln.errors import UnsupportedError
+from netkiln.errors import Fault, UnsupportedError
 from netkiln.ir import DType, Node, Value
 from netkiln.plan.launch import Invocation, Kernel, Launch
 from netkiln.plan.loops import Loops
 from netkiln.plan.planner import plan_with
 from netkiln.plan.serial import LineKernel, Updates
 from netkiln.plan.template import Scheduled
-
-
-class Fault(NamedTuple):
-    message: str
-    """{0} and {1} stand for the index and the size in the status."""
-    node: str | None
-    assumed: bool = False
 
 
 class Step(NamedTuple):
@@ -35,7 +28,7 @@ class Step(NamedTuple):
     first_check: int
 
 
-def name_of(origin: ir.Origin | None) -> str | None:
+def _name_of(origin: ir.Origin | None) -> str | None:
     return None if origin is None else str(origin)
 
 
@@ -104,7 +97,7 @@ class Program:
                 case Launch(invocations):
                     return [self._step(node, invocation) for invocation in invocations]
                 case ir.Require(message, assumed):
-                    self.faults.append(Fault(message, name_of(node.origin), assumed))
+                    self.faults.append(Fault(message, _name_of(node.origin), assumed))
                     return [Step([loops.write_requirement()], node.operands, len(self.faults))]
                 case ir.Reshape() | ir.Check() | ir.Size() | ir.If() | ir.Loop():
                     return []
@@ -113,7 +106,7 @@ class Program:
     def _step(self, node: Node, invocation: Invocation) -> Step:
         buffers, first = _buffers(node, invocation), len(self.faults) + 1
         message = "index {0} is out of range for an axis of size {1}"
-        self.faults += [Fault(message, name_of(origin or node.origin)) for origin in invocation.checks]
+        self.faults += [Fault(message, _name_of(origin or node.origin)) for origin in invocation.checks]
         return Step(self._write(invocation.kernel, tuple(map(self.stored_type, buffers))), buffers, first)
 
 

@@ -59,9 +59,7 @@ class Resident:
         if number:
             self.device.upload(self.status.memory.address, np.zeros(3, np.int64))
             self.device.wait()
-            message, node, assumed = self.program.faults[number - 1]
-            cause = message.replace("{0}", str(index)).replace("{1}", str(size))
-            raise (AssumptionError if assumed else InputError)(cause, node=node)
+            raise self.program.faults[number - 1].error(index, size)
 
 
 class Walk:
