@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from netkiln import api
 from netkiln.errors import InputError
 from netkiln.files import PathLike, mapped
@@ -18,6 +16,12 @@ from netkiln.runtime.builds import Port
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+__all__ = [
+    "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "ModelMetadata", "NodeArg", "RunOptions",
+    "SessionOptions", "disable_telemetry_events", "get_available_providers", "get_device",
+    "set_default_logger_severity",
+]  # fmt: skip
 
 _CPU = "CPUExecutionProvider"
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string", "float8_e8m0fnu": "float8e8m0"}
@@ -47,8 +51,8 @@ class SessionOptions:
     log_severity_level: int = 2
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
-    _dims: dict[str, int] = field(default_factory=dict)
-    _entries: dict[str, str] = field(default_factory=dict)
+    _dims: dict[str, int] = field(default_factory=dict, init=False)
+    _entries: dict[str, str] = field(default_factory=dict, init=False)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         self._dims[name] = size
@@ -99,23 +103,17 @@ class InferenceSession:
             dims=self._options._dims,
             rewrites=self._options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
         )
-        self._inputs = self._model.inputs
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
-        outputs = self._model.run({name: self._as_input(name, x) for name, x in input_feed.items()})
+        outputs = self._model.run(input_feed)
         if unknown := [name for name in output_names or () if name not in outputs]:
             raise InputError(f'there is no output "{unknown[0]}"; the outputs are: {", ".join(outputs)}')
         return [outputs[name] for name in output_names or outputs]
 
-    def _as_input(self, name: str, value: Any) -> Any:
-        if isinstance(value, list) and (port := self._inputs.get(name)) and not port.sequence:
-            return np.array(value, port.dtype)
-        return value
-
     def get_inputs(self) -> list[NodeArg]:
-        return [_node_arg(name, port) for name, port in self._inputs.items()]
+        return [_node_arg(name, port) for name, port in self._model.inputs.items()]
 
     def get_outputs(self) -> list[NodeArg]:
         return [_node_arg(name, port) for name, port in self._model.outputs.items()]

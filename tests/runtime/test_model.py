@@ -103,6 +103,24 @@ def test_bad_inputs_get_one_clear_message(doubler, inputs, message):
         doubler.run(inputs)
 
 
+@pytest.mark.parametrize(
+    ("type", "given"),
+    [("i8", [300]), ("i4", [100]), ("u64", [-1]), ("i32", [np.array(2**40)]), ("bool", [2])],
+)
+def test_a_list_of_integers_never_wraps(type, given):
+    model = netkiln.compile(trace(lambda x: x.astype(np.int64), x=f"{type}[n]"))
+    assert model.run({"x": [1, 0]})["output"].tolist() == [1, 0]
+    with pytest.raises(InputError, match=f"{given[0]} does not fit"):
+        model.run({"x": given})
+    with pytest.raises(InputError, match="not float64"):
+        model.run({"x": [0.5]})
+
+
+def test_only_a_graph_can_be_saved(tmp_path):
+    with pytest.raises(InputError, match="takes a graph"):
+        netkiln.save("model.onnx", tmp_path / "copy.onnx")
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_an_index_out_of_range_names_the_file_and_the_node(saved, threads):
     path = saved("g (float[4,3] x, int64[n] at) => (float[n,3] y) { [lookup] y = Gather(x, at) }")
@@ -172,6 +190,7 @@ def test_dims_may_be_fixed_and_freed(saved):
         ({"dims": {"m": 1}}, "the named dims are: n"),
         ({"dims": {"n": -1}}, "a size must be"),
         ({"shapes": {"z": [1]}}, 'no tensor input "z"'),
+        ({"shapes": {"x": "m"}}, "a shape is a list"),
         ({"threads": 0}, "threads must be"),
         ({"precision": "fp8"}, "fp8. is not one of fp32"),
         ({"device": "abacus"}, "abacus"),

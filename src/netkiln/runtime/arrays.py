@@ -51,18 +51,28 @@ def as_array(name: str, content: Any, dtype: str | None) -> Array:
     try:
         foreign = hasattr(content, "__dlpack__") and not isinstance(content, np.ndarray)
         array: Array = np.from_dlpack(content) if foreign else np.asarray(content)
-        if array.dtype.kind in "UT" or (array.dtype.kind == "S" and dtype == STRING):
-            return (np.char.decode(array, errors="surrogateescape") if array.dtype.kind == "S" else array).astype(
-                object
-            )
-        if type(content) in (list, tuple, int, float, bool) and dtype and dtype != STRING:
-            wanted = storage_type(dtype)
-            fits = not array.size or np.can_cast(array.dtype, wanted, "same_kind")
-            if fits or (array.dtype.kind == "i" and wanted.kind == "u"):
-                return np.array(content, wanted)
+        if array.dtype.kind == "S" and dtype == STRING:
+            array = np.char.decode(array, errors="surrogateescape")
+        if array.dtype.kind in "UT":
+            return array.astype(object)
+        if type(content) in (list, tuple, int, float, bool) and dtype:
+            return _converted(array, dtype)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     except (ValueError, TypeError, BufferError, OverflowError, RuntimeError) as error:
         raise InputError(f'the input "{name}" cannot be read as an array: {error}') from None
+
+
+def _converted(numbers: Array, dtype: str) -> Array:
+    """Floats never become integers, and integers never wrap."""
+    if dtype == STRING:
+        return numbers if numbers.size else numbers.astype(object)
+    is_float = "float" in dtype
+    if numbers.size and numbers.dtype.kind not in ("biufV" if is_float else "biu"):
+        return numbers
+    converted = numbers.astype(storage_type(dtype))
+    if not is_float and (changed := numbers[converted != numbers]).size:
+        raise ValueError(f"{changed[0]} does not fit {dtype}")
+    return converted
 
 
 class Strings:
