@@ -194,6 +194,7 @@ def test_the_stored_parameter_file_keeps_its_meaning():
     ("edit", "message"),
     [
         (lambda content: content.update(version=2), "version: Input should be 1"),
+        (lambda content: content.pop("version"), 'it has no "version"'),
         (lambda content: content["tensors"]["x"].update(scale=0), "tensors: x: scale"),
         (lambda content: content["tensors"]["x"].update(zero_point=300), "300 does not fit u8"),
         (lambda content: content["layers"]["layer0"].update(weight="i8"), "layer0: weight: Extra"),

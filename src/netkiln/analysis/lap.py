@@ -60,7 +60,7 @@ def _lap(engine: str, inputs: dict[str, Any], seconds: float, **settings: Any) -
     run = ENGINES[engine](**settings)
     outputs = run(inputs)
     start, until = time.perf_counter() - began, time.perf_counter() + seconds
-    times = [start] * (not seconds)
+    times = [] if seconds else [start]
     while seconds and (len(times) < _FEWEST_RUNS or time.perf_counter() < until):
         began = time.perf_counter()
         outputs = run(inputs)

@@ -1,15 +1,13 @@
 """A command's inputs and outputs, as .npy and .npz files."""
 
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from netkiln.errors import InputError, in_file
-from netkiln.files import replacing
+from netkiln.numpy_files import read_arrays
 from netkiln.runtime.arrays import Array, storage_type
 from netkiln.runtime.builds import Options, Port
 
@@ -26,7 +24,7 @@ def gather_inputs(
     given: dict[str, Any] = {}
     for argument in arguments or ():
         name, _, file = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
-        content = _read(Path(file))
+        content = read_arrays(Path(file))
         if isinstance(content, np.ndarray):
             name = name or next((name for name in ports if name not in given), "")
             if not name:
@@ -45,17 +43,6 @@ def gather_inputs(
     return inputs, [name for name in inputs if name not in given]
 
 
-def _read(path: Path) -> Array | dict[str, Array]:
-    try:
-        with path.open("rb") as file:
-            content = np.load(file)
-            return content if isinstance(content, np.ndarray) else dict(content)
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror or error}", file=str(path)) from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
-        raise InputError("this is not a .npy or .npz file of numbers, or it is damaged", file=str(path)) from None
-
-
 def _typed(array: Array, port: Port | None) -> Array:
     """NumPy stores the narrow types as plain bytes."""
     if array.dtype.kind == "V" and port and port.dtype and storage_type(port.dtype).itemsize == array.itemsize:
@@ -63,18 +50,12 @@ def _typed(array: Array, port: Port | None) -> Array:
     return array
 
 
-def flattened(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+def flattened(values: Mapping[str, Any]) -> dict[str, Array]:
     """A sequence's elements are numbered, and an absent optional is left out."""
-    for name, content in outputs.items():
+    arrays = {}
+    for name, content in values.items():
         if isinstance(content, list):
-            yield from ((f"{name}.{at}", array) for at, array in enumerate(content))
+            arrays |= {f"{name}.{at}": array for at, array in enumerate(content)}
         elif content is not None:
-            yield name, content
-
-
-def write_npz(path: Path, outputs: Mapping[str, Any]) -> None:
-    # numpy.savez takes names as keywords, so it cannot store an output called "file".
-    with replacing(path) as staged, zipfile.ZipFile(staged, "w") as archive:
-        for name, array in flattened(outputs):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(str) if array.dtype == object else array)
+            arrays[name] = content
+    return arrays

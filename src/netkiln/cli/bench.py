@@ -44,8 +44,10 @@ def bench(
     from netkiln.analysis.profile import profile as profile_kernels
     from netkiln.analysis.race import race, require_engine
 
-    if profile and (against or device != "cpu"):
-        raise typer.BadParameter("it times netkiln's CPU kernels alone", param_hint="--profile")
+    if profile and against:
+        raise typer.BadParameter("it times netkiln's kernels alone", param_hint="--profile")
+    if device != "cpu" and (profile or html):
+        raise typer.BadParameter("--profile and --html time the CPU's kernels", param_hint="--device")
     for peer in against or ():
         require_engine(peer)
     dims = shared.parse_dims(dim)
@@ -64,11 +66,9 @@ def bench(
             model, arrays, engines, rounds, seconds=seconds, threads=compiled.threads, device=device, **settings
         )
     _write_page(html, model, options, timings, scores)
-    return (
-        print_json({"threads": compiled.threads, "engines": scores})
-        if json
-        else _print_scores(scores, compiled.threads)
-    )
+    if json:
+        return print_json({"threads": compiled.threads, "engines": scores})
+    return _print_scores(scores, compiled.threads)
 
 
 def _write_page(

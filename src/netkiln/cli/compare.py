@@ -9,8 +9,9 @@ import netkiln
 from netkiln import formats
 from netkiln.api import make_options
 from netkiln.cli import options as shared
-from netkiln.cli.arrays import gather_inputs, write_npz
+from netkiln.cli.arrays import flattened, gather_inputs
 from netkiln.cli.terminal import print_json, print_table, say
+from netkiln.numpy_files import SUFFIXES, write_npz
 
 if TYPE_CHECKING:
     from netkiln.analysis.compare import Comparison, Side
@@ -44,9 +45,11 @@ def compare(
     from netkiln.runtime.variants import describe
 
     files = list(others or ())
-    second = Path(files.pop(0)) if files and not files[0].lower().endswith((".npy", ".npz")) else None
+    second = Path(files.pop(0)) if files and not files[0].lower().endswith(SUFFIXES) else None
     if cut is not None:
         formats.format_to_write(cut)
+    elif layer is not None:
+        raise typer.BadParameter("it chooses the layer for --cut, which is missing", param_hint="--layer")
     first = netkiln.load(model)
     inputs, _ = gather_inputs(model, describe(first).inputs, files, shared.parse_dims(dim), seed, make_options())
     inputs = {name: inputs[name] for name in first.declared if name in inputs} | inputs
@@ -84,6 +87,6 @@ def _cut(result: Comparison, path: Path, name: str | None) -> list[Path]:
     graph, inputs, outputs = result.cut(layer)
     written = [path, path.with_suffix(".inputs.npz"), path.with_suffix(".outputs.npz")]
     netkiln.save(graph, path)
-    write_npz(written[1], inputs)
+    write_npz(written[1], flattened(inputs))
     write_npz(written[2], outputs)
     return written

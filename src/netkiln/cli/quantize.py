@@ -1,8 +1,8 @@
-"""The commands that calibrate: `quantize` and `simulate`. The functions behind them check the choices."""
+"""The commands that calibrate: `quantize` and `simulate`."""
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,7 +12,7 @@ from netkiln.cli import options as shared
 from netkiln.cli.terminal import print_json, print_table, say
 
 _DATA = typer.Option(help="Calibration samples: a folder of .npy or .npz files, or one such file.", show_default=False)
-Ranges = Annotated[str, typer.Option(metavar="minmax|percentile|mse", help="How an activation's range is chosen.")]
+Ranges = Annotated[Literal["minmax", "percentile", "mse"], typer.Option(help="How an activation's range is chosen.")]
 Percentile = Annotated[float, typer.Option(help="For --ranges percentile.")]
 PerChannel = Annotated[bool, typer.Option("--per-channel/--per-tensor", help="Which weights share a scale.")]
 
@@ -21,7 +21,7 @@ def quantize(
     model: shared.ModelPath,
     out: shared.OutputPath,
     data: Annotated[Path | None, _DATA] = None,
-    mode: Annotated[str, typer.Option(metavar="static|dynamic|weights", help="What becomes integers.")] = "static",
+    mode: Annotated[Literal["static", "dynamic", "weights"], typer.Option(help="What becomes integers.")] = "static",
     ranges: Ranges = "mse",
     percentile: Percentile = 99.99,
     per_channel: PerChannel = True,
@@ -40,8 +40,8 @@ def quantize(
     result = quantize(
         model,
         data,
-        mode=cast(Any, mode),
-        ranges=cast(Any, ranges),
+        mode=mode,
+        ranges=ranges,
         percentile=percentile,
         per_channel=per_channel,
         bias_correction=bias_correction,
@@ -75,8 +75,10 @@ def simulate(
     weight_bits: Annotated[int, typer.Option(help="4, 8 or 16.")] = 8,
     layer: Annotated[list[str] | None, typer.Option(metavar="NAME=A,W", help="One layer's two widths.")] = None,
     accumulator_bits: Annotated[int, typer.Option(help="8 to 48.")] = 32,
-    rounding: Annotated[str, typer.Option(help="half-even, half-up, half-away, floor or truncate.")] = "half-even",
-    overflow: Annotated[str, typer.Option(help="saturate or wrap.")] = "saturate",
+    rounding: Annotated[
+        Literal["half-even", "half-up", "half-away", "floor", "truncate"], typer.Option(help="How a shift rounds.")
+    ] = "half-even",
+    overflow: Annotated[Literal["saturate", "wrap"], typer.Option(help="For a number that does not fit.")] = "saturate",
     power_of_two: Annotated[bool, typer.Option("--power-of-two", help="Rescale only by shifts.")] = False,
     per_channel: PerChannel = True,
     table_bits: Annotated[int, typer.Option(help="A look-up table has 2 to this many intervals.")] = 8,
@@ -91,15 +93,13 @@ def simulate(
         Widths(activation_bits, weight_bits),
         {name: Widths(activations, weights) for name, activations, weights in map(_parse_layer, layer or ())},
         accumulator_bits,
-        cast(Any, rounding),
-        cast(Any, overflow),
+        rounding,
+        overflow,
         power_of_two,
         per_channel,
         table_bits,
     )
-    result = simulate(
-        model, data, input, settings=settings, ranges=cast(Any, ranges), percentile=percentile, progress=True
-    )
+    result = simulate(model, data, input, settings=settings, ranges=ranges, percentile=percentile, progress=True)
     if dump is not None:
         result.dump(dump)
     if json:

@@ -7,8 +7,9 @@ import typer
 import netkiln
 from netkiln.api import make_options
 from netkiln.cli import options as shared
-from netkiln.cli.arrays import flattened, gather_inputs, write_npz
+from netkiln.cli.arrays import flattened, gather_inputs
 from netkiln.cli.terminal import print_json, print_table, say
+from netkiln.numpy_files import write_npz
 from netkiln.runtime.arrays import Array
 from netkiln.runtime.conventions import as_tensor
 
@@ -35,15 +36,16 @@ def run(
     settings = shared.compile_settings(precision, shape, rewrites, disable, templates)
     compiled = netkiln.compile(model, threads=threads, device=device, **settings)
     arrays, made_up = gather_inputs(model, compiled.inputs, inputs, dims, seed, make_options(**settings))
-    outputs = {name: as_tensor(y) for name, y in compiled.run(arrays).items()}
+    outputs = flattened({name: as_tensor(y) for name, y in compiled.run(arrays).items()})
     if output is not None:
         write_npz(output, outputs)
-    report = {name: _describe(array) for name, array in flattened(outputs)}
+    report = {name: _describe(array) for name, array in outputs.items()}
     if json:
         print_json({"outputs": report, "made_up_inputs": made_up})
         return
     if made_up:
-        shown = (f"{name} {list(array.shape)}" for name, array in flattened({name: arrays[name] for name in made_up}))
+        seeded = flattened({name: arrays[name] for name in made_up})
+        shown = (f"{name} {list(array.shape)}" for name, array in seeded.items())
         say(f"made up with seed {seed}: {', '.join(shown)}")
     print_table(["output", "type", "first values"], ((name, *_cells(**row)) for name, row in report.items()))
 

@@ -64,12 +64,15 @@ class Parameters(_Record):
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
         try:
-            return cls.model_validate_json(Path(path).read_text("utf-8-sig", "replace"))
+            parameters = cls.model_validate_json(Path(path).read_text("utf-8-sig", "replace"))
         except OSError as error:
             raise InputError(f"cannot be read: {error.strerror}", file=str(path)) from None
         except ValidationError as error:
             first = error.errors()[0]
             raise InputError(": ".join(map(str, (*first["loc"], first["msg"]))), file=str(path)) from None
+        if "version" not in parameters.model_fields_set:
+            raise InputError('this is not a parameter file: it has no "version"', file=str(path))
+        return parameters
 
     def save(self, path: str | PathLike[str]) -> None:
         write_atomically(Path(path), self.model_dump_json(indent=1, exclude_none=True).encode())

@@ -84,11 +84,11 @@ def quantize(
         parameters = Parameters(layers={layer.name: choice for layer, choice in choices.items()})
         if judged:
             histograms = _calibrate(graph, wiring, choices, itertools.chain(judged, samples), bias_correction)
-            for x, histogram in histograms.items():
-                parameters.tensors[wiring.names[x]] = _covering(*histogram.range(ranges, percentile, _STEPS))
+            tensors = {x: _covering(*each.range(ranges, percentile, _STEPS)) for x, each in histograms.items()}
+            parameters.tensors = {wiring.names[x]: tensor for x, tensor in tensors.items()}
             for layer, choice in choices.items():
                 if choice.input == "static" and layer.input is not None:
-                    _make_room_for_bias(layer, choice, parameters.tensors[wiring.names[layer.input]])
+                    _make_room_for_bias(layer, choice, tensors[layer.input])
 
     judge, widened = Judge(graph, judged) if judged else None, list[str]()
     with in_file(source):

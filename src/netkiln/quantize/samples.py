@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -12,10 +10,11 @@ from typing import TypeAlias
 
 import numpy as np
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 
 from netkiln.errors import InputError, in_file
 from netkiln.ir import FLOATS, INTEGERS, Array, Graph, TensorType, Type, show_shape
+from netkiln.numpy_files import SUFFIXES, read_arrays
 
 Item: TypeAlias = str | PathLike[str] | Array | Mapping[str, Array]
 Data: TypeAlias = Item | Iterable[Item]
@@ -30,37 +29,24 @@ class Sample:
 
 
 def read_samples(data: Data, graph: Graph, progress: bool = False) -> Iterator[Sample]:
-    items = _items(data)
-    if progress:
-        items = track(items, "Calibrating", console=Console(stderr=True), transient=True)
-    count = 0
-    for count, item in enumerate(items, 1):
-        label = str(item) if isinstance(item, str | PathLike) else f"sample {count}"
-        with in_file(label):
-            inputs = _checked(_load(Path(item)) if isinstance(item, str | PathLike) else item, graph)
-        yield Sample(label, inputs)
+    items, count, console = _items(data), 0, Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not (progress and console.is_terminal)) as bar:
+        for count, item in enumerate(bar.track(items, description="Calibrating"), 1):
+            label = str(item) if isinstance(item, str | PathLike) else f"sample {count}"
+            with in_file(label):
+                inputs = _checked(read_arrays(Path(item)) if isinstance(item, str | PathLike) else item, graph)
+            yield Sample(label, inputs)
     if not count:
         raise InputError("the calibration data is empty")
 
 
 def _items(data: Data) -> Iterable[Item]:
     if isinstance(data, str | PathLike) and Path(data).is_dir():
-        files = sorted(path for path in Path(data).iterdir() if path.suffix.lower() in (".npy", ".npz"))
+        files = sorted(path for path in Path(data).iterdir() if path.suffix.lower() in SUFFIXES)
         if not files:
             raise InputError("the folder holds no .npy or .npz file", file=str(data))
         return files
     return [data] if isinstance(data, str | PathLike | np.ndarray | Mapping) else data
-
-
-def _load(path: Path) -> Array | dict[str, Array]:
-    try:
-        with path.open("rb") as file:
-            content = np.load(file)
-            return content if isinstance(content, np.ndarray) else dict(content)
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror or error}") from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
-        raise InputError("this is not a .npy or .npz file of numbers, or it is damaged") from None
 
 
 def _checked(item: Array | Mapping[str, Array], graph: Graph) -> dict[str, Array]:
@@ -86,7 +72,8 @@ def _conformed(name: str, array: Array, type: Type) -> Array:
         raise InputError(f'the input "{name}" must be {type}, not {array.dtype}{show_shape(array.shape)}')
     if array.dtype in FLOATS and (nans := np.argwhere(np.isnan(array))).shape[0]:
         raise InputError(f'the input "{name}" holds NaN, first at {nans[0].tolist()}')
-    converted = array.astype(type.dtype, copy=False)
+    with np.errstate(over="ignore"):  # calibration names the tensor that is infinite
+        converted = array.astype(type.dtype, copy=False)
     if type.dtype in INTEGERS and not np.array_equal(converted, array):
         raise InputError(f'the input "{name}" holds numbers that do not fit {type}')
     return converted

@@ -15,6 +15,7 @@ from netkiln.quantize.layers import Layer, stored_tensors
 from netkiln.quantize.parameters import LayerParameters, Parameters
 from netkiln.quantize.samples import Sample
 from netkiln.quantize.statistics import snr
+from netkiln.runtime.conventions import as_tensor
 
 _SWITCHES = "netkiln.quantize.switches"
 
@@ -24,13 +25,16 @@ class Judge:
 
     def __init__(self, graph: Graph, samples: Sequence[Sample]) -> None:
         model = api.compile(graph)
-        self.samples, self.truths = samples, [model.run(sample.inputs) for sample in samples]
-        first = self.truths[0].items()
-        self.names = [name for name, y in first if isinstance(y, np.ndarray) and y.dtype in FLOATS]
+        self.samples, self.truths = samples, [_tensors(model.run(sample.inputs)) for sample in samples]
+        self.names = [name for name, y in self.truths[0].items() if isinstance(y, np.ndarray) and y.dtype in FLOATS]
 
     def __call__(self, run: Callable[[dict[str, Array]], dict[str, Array]]) -> float | None:
-        pairs = list(zip(self.truths, [run(sample.inputs) for sample in self.samples], strict=True))
+        pairs = list(zip(self.truths, [_tensors(run(sample.inputs)) for sample in self.samples], strict=True))
         return min((snr((true[name], got[name]) for true, got in pairs) for name in self.names), default=None)
+
+
+def _tensors(outputs: dict[str, Array]) -> dict[str, Array]:
+    return {name: as_tensor(y) for name, y in outputs.items()}
 
 
 class _Switching(Quantizing):

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from netkiln import api, ir
 from netkiln.errors import InputError, in_file
 from netkiln.files import replacing
 from netkiln.ir import F64, Array, Graph, TensorType, Value
+from netkiln.numpy_files import write_npz
 from netkiln.quantize.fixed_point.arithmetic import FixedPoint, Widths
 from netkiln.quantize.fixed_point.lowering import Fixed, LayerBuilder, enter
 from netkiln.quantize.fixed_point.steps import Kind, Step, find_steps, in_simple_operators, is_float
@@ -83,7 +84,7 @@ class Simulation:
             staged.write_text(json.dumps(manifest, indent=1))
             for entry, layer in zip(manifest["layers"], self.layers.values(), strict=True):
                 vectors = {"integers": layer.integers, "real": layer.real, "reference": layer.reference}
-                np.savez(staged.with_name(entry["file"]), **cast(Any, vectors | layer.constants))
+                write_npz(staged.with_name(entry["file"]), vectors | layer.constants)
 
 
 def simulate(
@@ -114,11 +115,11 @@ def simulate(
     widths = _widths(makers, wiring, settings)
 
     histograms = {x: Histogram() for x, step in makers.items() if step is None or step.kind is not Kind.MOVE}
-    references: dict[Value, Array] = {}
     calibration = _shaped_like(test, itertools.chain([first], samples))
-    for at, (_, arrays) in enumerate(observe(graph, makers, itertools.chain([test], calibration))):
-        references = references or arrays
-        for x, histogram in histograms.items() if at else ():
+    runs = observe(graph, makers, itertools.chain([test], calibration))
+    _, references = next(runs)
+    for _, arrays in runs:
+        for x, histogram in histograms.items():
             histogram.add(arrays[x])
     peaks = {x: _peak(histogram, ranges, percentile, widths[x].activations) for x, histogram in histograms.items()}
 
