@@ -1,17 +1,18 @@
-import json
+import re
 import subprocess
 import sys
 import time
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet as parquet
 import pytest
+from support.commands import command
 from support.compiled import trace
 
 import netkiln
 from netkiln import ir
-from netkiln.cli import app
 
 TABLE = np.arange(30, dtype=np.float32).reshape(10, 3)
 BAD = {3: [1, 99], 8: None, 11: [1, None]}
@@ -31,11 +32,6 @@ def ids_of(key):
     return [key % 10] * (key % 3)
 
 
-def run(arguments, capsys):
-    app(arguments, standalone_mode=False)
-    return json.loads(capsys.readouterr().out)
-
-
 def assert_complete(folder, count):
     rows = parquet.read_table(folder / "out").to_pylist()
     assert [row["key"] for row in rows] == list(range(count))
@@ -44,32 +40,38 @@ def assert_complete(folder, count):
         assert row["y0"] == (None if row["key"] in BAD else TABLE[ids_of(row["key"])].tolist())
 
 
-def test_bad_rows_are_reported_and_a_rerun_does_what_is_missing(tmp_path, capsys):
+def test_bad_rows_are_reported_and_a_rerun_does_what_is_missing(tmp_path):
     arguments = make_job(tmp_path)
-    report = run(arguments, capsys)
+    report = command(*arguments)
     assert [bad["row"] for bad in report["bad_rows"]] == list(BAD)
     assert "index 99 is out of range" in report["bad_rows"][0]["error"]
     assert_complete(tmp_path, 40)
     (tmp_path / "out" / "part-00000001.parquet").unlink()
-    assert run(arguments, capsys)["done_before"] == 33
+    assert command(*arguments)["done_before"] == 33
     assert_complete(tmp_path, 40)
 
 
-def test_results_of_another_job_are_left_alone(tmp_path, capsys):
+@pytest.mark.parametrize("external_data", [False, True])
+def test_results_of_another_job_are_left_alone(tmp_path, external_data):
+    def save(table):
+        netkiln.save(trace(lambda ids: ir.take(table, ids), ids=(ir.I64, ("n", "t"))), path := tmp_path / "model.onnx")
+        (tmp_path / "weights").unlink(missing_ok=True)
+        onnx.save(onnx.load(path), path, save_as_external_data=external_data, location="weights", size_threshold=0)
+
     arguments = make_job(tmp_path)
-    run(arguments, capsys)
-    netkiln.save(trace(lambda ids: ir.take(-TABLE, ids), ids=(ir.I64, ("n", "t"))), tmp_path / "model.onnx")
-    with pytest.raises(netkiln.Error, match="another model or dataset"):
-        run(arguments, capsys)
+    save(TABLE)
+    command(*arguments)
+    assert command(*arguments)["done_before"] == 40
+    save(-TABLE)
+    assert "another model or dataset" in command(*arguments, status=1)
     assert_complete(tmp_path, 40)
 
 
 @pytest.mark.parametrize(("table", "message"), [(None, "cannot be read as Parquet"), ({"x": [1]}, "lacks the columns")])
-def test_a_file_that_does_not_suit_is_named(tmp_path, capsys, table, message):
+def test_a_file_that_does_not_suit_is_named(tmp_path, table, message):
     arguments, file = make_job(tmp_path), tmp_path / "in" / "1.parquet"
     parquet.write_table(pa.table(table), file) if table else file.write_text("<html>")
-    with pytest.raises(netkiln.Error, match=rf"1\.parquet: .*{message}"):
-        run(arguments, capsys)
+    assert re.search(rf"1\.parquet: .*{message}", command(*arguments, status=1))
 
 
 @pytest.mark.slow

@@ -14,11 +14,11 @@ from netkiln.errors import Error
 class _Worker:
     """One in each of Ray's actors, so that each opens the model once, for its own CPU."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, parts: dict[int, Part]) -> None:
+        self.job, self.parts = job, parts
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        part = Part(*(row[field] if field == "file" else int(row[field]) for field in Part._fields))  # type: ignore[arg-type]
+        part = self.parts[int(row["number"])]
         try:
             self.job.do(part)
         except Error as error:
@@ -39,9 +39,9 @@ def do_on_ray(job: Job, parts: Sequence[Part], address: str) -> Iterator[Part]:
         ray.data.DataContext.get_current().enable_progress_bars = False
         job.threads, numbered = job.threads or 1, {part.number: part for part in parts}
         workers = min(max(int(ray.cluster_resources().get("CPU", 1)) // job.threads, 1), len(parts))
-        done = ray.data.from_items([part._asdict() for part in parts], override_num_blocks=len(parts)).map(
-            _Worker, fn_constructor_args=[job], num_cpus=job.threads, compute=ray.data.ActorPoolStrategy(size=workers)
-        )
+        numbers = ray.data.from_items([{"number": number} for number in numbered], override_num_blocks=len(parts))
+        actors = ray.data.ActorPoolStrategy(size=workers)
+        done = numbers.map(_Worker, fn_constructor_args=[job, numbered], num_cpus=job.threads, compute=actors)
         for row in done.iter_rows():
             if row["failure"]:
                 raise Error(row["failure"])

@@ -17,15 +17,17 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as parquet
 
-from netkiln.api import open_model
+from netkiln.api import thread_count
 from netkiln.batch.rows import ERROR_COLUMN, map_table, result_schema
 from netkiln.errors import Error, InputError, in_file
 from netkiln.files import replacing, write_atomically
 from netkiln.runtime.builds import Options
-from netkiln.runtime.fingerprint import content_digest, digest, survey
+from netkiln.runtime.fingerprint import digest
 from netkiln.runtime.model import Model
+from netkiln.runtime.sources import FileSource
 
 _RECORD = "_netkiln_job.json"  # Parquet readers pass over names that start with an underscore or a dot
+_VERSION = 1
 
 
 class Part(NamedTuple):
@@ -59,8 +61,12 @@ class Job:
     threads: int | None = None
 
     @cached_property
+    def _model_files(self) -> FileSource:
+        return FileSource(self.model_path, self.options)
+
+    @cached_property
     def model(self) -> Model:
-        return open_model(self.model_path, self.options, self.threads)
+        return Model(self._model_files, thread_count(self.threads))
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "model"}
@@ -83,8 +89,8 @@ class Job:
                     parts.append(Part(len(parts), str(file), group, first, opened.metadata.row_group(group).num_rows))
                     first += parts[-1].rows
         data = [(os.path.relpath(x, self.source), x.stat().st_size, x.stat().st_mtime_ns) for x in files]
-        model = content_digest(self.model_path, survey(self.model_path, [], {}))
-        self._claim(json.dumps({"job": digest(model, data, self.options.precision, self.keep)}).encode())
+        job = digest(self._model_files.content, data, self.options.precision, self.keep)
+        self._claim(json.dumps({"version": _VERSION, "job": job}).encode())
         return parts
 
     def _claim(self, record: bytes) -> None:

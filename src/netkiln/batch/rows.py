@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from netkiln.errors import Error, InputError, UnsupportedError
-from netkiln.runtime.arrays import Array, storage_type
+from netkiln.runtime.arrays import STRING, Array, storage_type
 from netkiln.runtime.builds import Port
 from netkiln.runtime.model import Model
 
@@ -18,11 +18,15 @@ ERROR_COLUMN = "error"
 Sample = dict[str, Array]
 
 
+def _in_arrow(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Arrow lacks the narrow types that are not NumPy's own."""
+    return dtype if dtype.isbuiltin == 1 else np.dtype(np.float32)
+
+
 def _arrow_type(name: str, port: Port) -> Any:
     if port.sequence or port.optional or port.dtype is None or not port.shape:
         raise UnsupportedError(f'"{name}" is {port.text}, but a batch job needs tensors whose first axis is the batch')
-    dtype = np.dtype(storage_type(port.dtype)) if port.dtype != "object" else None
-    type = pa.string() if dtype is None else pa.from_numpy_dtype(dtype if dtype.isbuiltin == 1 else np.float32)
+    type = pa.string() if port.dtype == STRING else pa.from_numpy_dtype(_in_arrow(storage_type(port.dtype)))
     for _ in port.shape[1:]:
         type = pa.large_list(type)
     return type
@@ -44,14 +48,14 @@ def result_schema(model: Model, source: Any, keep: Sequence[str] | None) -> Any:
 def _sample(name: str, port: Port, cell: Any) -> Array:
     sizes = (port.shape or ())[1:]
     try:
-        given = np.array(cell, object if port.dtype == "object" else None)
+        given = np.array(cell, object if port.dtype == STRING else None)
         if given.dtype == object and not all(isinstance(x, str) for x in given.flat):
             raise ValueError
         with np.errstate(all="ignore"):
-            array = given.astype(given.dtype if port.dtype == "object" else storage_type(str(port.dtype)))
+            array = given.astype(given.dtype if port.dtype == STRING else storage_type(str(port.dtype)))
     except (ValueError, TypeError):
         raise InputError(f'"{name}" is null, ragged or of the wrong kind; the model takes {port.text}') from None
-    if (given.dtype.kind == "U") or (array.dtype.kind in "biu" and (array != given).any()):
+    if given.dtype.kind in "US" or (array.dtype.kind in "biu" and (array != given).any()):
         raise InputError(f'"{name}" has values that {port.dtype} cannot hold')
     fixed = [size for size in sizes if isinstance(size, int)]
     is_flat = array.ndim == 1 and len(fixed) == len(sizes) and array.size == np.prod(fixed)
@@ -61,7 +65,7 @@ def _sample(name: str, port: Port, cell: Any) -> Array:
 def _nested(array: Array, type: Any) -> Any:
     """One Arrow element for each index of the first axis."""
     if array.ndim == 1:
-        return pa.array(array if array.dtype.isbuiltin == 1 else array.astype(np.float32), type)
+        return pa.array(array.astype(_in_arrow(array.dtype), copy=False), type)
     inner = _nested(array.reshape(len(array) * array.shape[1], *array.shape[2:]), type.value_type)
     return pa.LargeListArray.from_arrays(np.arange(len(array) + 1) * array.shape[1], inner)
 
@@ -88,7 +92,10 @@ class _Results:
                 raise InputError("an output's first axis is not the batch")
         except Error as error:
             for row, sample in samples.items():
-                self.run({row: sample}) if len(samples) > 1 else self.fail(row, error)
+                if len(samples) > 1:
+                    self.run({row: sample})
+                else:
+                    self.fail(row, error)
             return
         self.rows += samples
         self.chunks[ERROR_COLUMN].append(pa.nulls(len(samples), pa.string()))

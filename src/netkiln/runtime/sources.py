@@ -32,8 +32,6 @@ class Source(Protocol):
 
 
 class GraphSource:
-    name: str | None = None
-
     def __init__(self, graph: Graph, options: Options, name: str | None = None) -> None:
         self.graph, self.options, self.name = graph, options, name
 
@@ -46,18 +44,18 @@ class GraphSource:
         with Compiler(self.options, self.graph.name) as compiler:
             return compiler.build(self.graph, variant, inputs)
 
-    def __getstate__(self) -> tuple[dict[str, bytes], Options]:
+    def __getstate__(self) -> tuple[dict[str, bytes], Options, str | None]:
         """A graph travels in netkiln's own format, since pickle would recurse along it."""
         from tempfile import TemporaryDirectory
 
         with TemporaryDirectory() as folder:
             formats.write(self.graph, Path(folder, _STORED_GRAPH))
-            return {file.name: file.read_bytes() for file in Path(folder).iterdir()}, self.options
+            return {file.name: file.read_bytes() for file in Path(folder).iterdir()}, self.options, self.name
 
-    def __setstate__(self, state: tuple[dict[str, bytes], Options]) -> None:
+    def __setstate__(self, state: tuple[dict[str, bytes], Options, str | None]) -> None:
         from tempfile import TemporaryDirectory
 
-        files, self.options = state
+        files, self.options, self.name = state
         with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
@@ -78,12 +76,13 @@ class FileSource:
     def _survey(self, noted: set[Path]) -> None:
         companions = [os.path.relpath(path, self._path) for path in noted] or self._files
         earlier, self._files = self._files, survey(self._path, companions, self._files)
-        self._content = content_digest(self._path, self._files)
+        self.content = content_digest(self._path, self._files)
+        """Covers external weights too, once the model has been compiled."""
         if self._files != earlier:
             cache.store_survey(digest(str(self._path)), self._files)
 
     def _key(self, variant: Variant) -> str:
-        return digest(self._content, self.options, variant, compiler_digest(), os.environ.get("NETKILN_TARGET"))
+        return digest(self.content, self.options, variant, compiler_digest(), os.environ.get("NETKILN_TARGET"))
 
     def cached(self, variant: Variant) -> Build | None:
         return None if is_extended() or not self._files else cache.load(self._key(variant))
@@ -108,7 +107,7 @@ class FileSource:
             return compiler.build(graph, variant, inputs, key, self._require_unchanged)
 
     def _require_unchanged(self) -> None:
-        if content_digest(self._path, survey(self._path, self._files, self._files)) != self._content:
+        if content_digest(self._path, survey(self._path, self._files, self._files)) != self.content:
             raise ModelError("the model has changed on disk while it was in use; compile it again")
 
 
