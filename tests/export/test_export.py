@@ -130,6 +130,15 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(tmp_path):
         netkiln.export(network(), tmp_path)
 
 
+def test_an_export_replaces_an_earlier_one_but_no_file_that_was_added(tmp_path):
+    for name in ("first", "second"):
+        netkiln.export(graph := trace(lambda x: -x, x=(2,)), tmp_path, name=name)
+    assert [file.name for file in tmp_path.glob("*.h")] == ["second.h"]
+    (tmp_path / "main.c").write_text("keep")
+    with pytest.raises(netkiln.Error, match=r'"main\.c".*would be lost'):
+        netkiln.export(graph, tmp_path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "triple", "magic"),

@@ -15,13 +15,13 @@ from netkiln.backends.cpu.interpreter import emit_interpreter
 from netkiln.backends.cpu.link import link
 from netkiln.backends.cpu.machine import compile_module, host_target
 from netkiln.backends.cpu.program import ALIGNMENT, Mode, Program, Slot, Status
-from netkiln.errors import Error, InputError, UnsupportedError
+from netkiln.errors import InputError, UnsupportedError
 from netkiln.files import replacing
 from netkiln.plan.target import Target
 from netkiln.runtime.builds import Build, Interface, Options, Variant
 from netkiln.runtime.compiler import Compiler, interpreter_code, kernel_module
 from netkiln.runtime.export import linking, sources
-from netkiln.runtime.export.folder import MANIFEST, write_manifest
+from netkiln.runtime.export.folder import require_replaceable, write_manifest
 from netkiln.runtime.memory import address_of
 from netkiln.runtime.variants import Prepared, prepare
 from netkiln.runtime.weights import WeightWriter
@@ -33,8 +33,7 @@ _IDENTIFIER = r"(?!netkiln|pthread|example$)[A-Za-z][A-Za-z0-9_]{0,63}"
 def export(graph: ir.Graph, folder: Path, target: Target, name: str, options: Options, program: bool) -> None:
     if not re.fullmatch(_IDENTIFIER, name):
         raise InputError(f'the name "{name}" cannot prefix C functions: it needs letters, digits and underscores')
-    if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise Error("it holds something other than an export, which would be lost", file=str(folder))
+    require_replaceable(folder)
     with Compiler(options, name, target) as compiler, replacing(folder.absolute()) as staged:
         prepared = prepare(graph, options, Variant(), {})
         planned = compiler.plan(_self_contained(prepared))
@@ -44,7 +43,6 @@ def export(graph: ir.Graph, folder: Path, target: Target, name: str, options: Op
             compiled = compiler.compile(prepared, planned, weights := WeightWriter(file))
             weights.finish()
         interface, table = prepared.interface, compiled.program
-        write_manifest(staged, Build(interface, compiled), target, f"{name}.weights")
 
         module = kernel_module(kernels_of(planned), target)
         emit_interpreter(module)
@@ -57,6 +55,7 @@ def export(graph: ir.Graph, folder: Path, target: Target, name: str, options: Op
             (staged / f"{name}.mjs").write_text(sources.loader(name, interface, table))
         if program:
             linking.link_program(staged, "example.c", f"{name}.o", "example", target)
+        write_manifest(staged, Build(interface, compiled), target, f"{name}.weights")
 
 
 def _self_contained(prepared: Prepared) -> ir.Graph:

@@ -6,10 +6,11 @@ import json
 import pickle
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from netkiln.errors import InputError, ModelError, UnsupportedError, in_file
+from netkiln.errors import Error, InputError, ModelError, UnsupportedError, in_file
 from netkiln.files import mapped
 from netkiln.runtime.builds import Build, Variant
 
@@ -33,6 +34,7 @@ def _platform(triple: str) -> tuple[str, str]:
 
 
 def write_manifest(folder: Path, build: Build, target: Target, weights: str) -> None:
+    """The folder's other files are complete."""
     content = pickle.dumps((build.interface, build.compiled))
     (folder / _BUILD).write_bytes(content)
     manifest = {
@@ -43,8 +45,20 @@ def write_manifest(folder: Path, build: Build, target: Target, weights: str) -> 
         "weights": weights,
         "weights_bytes": (folder / weights).stat().st_size,
         "checksum": zlib.crc32(content),
+        "files": sorted(file.name for file in folder.iterdir()),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
+
+
+def require_replaceable(folder: Path) -> None:
+    """An export replaces its folder whole, so that must hold nothing but an earlier one."""
+    if folder.is_file():
+        raise Error("this is a file, but an export is a folder", file=str(folder))
+    exported = set[str]()
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        exported = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
+    if others := sorted({entry.name for entry in folder.glob("*")} - exported):
+        raise Error(f'it holds "{others[0]}", which is no part of an export and would be lost', file=str(folder))
 
 
 class ExportedSource:
@@ -76,4 +90,6 @@ class ExportedSource:
         return Build(*pickle.loads(content))._replace(weights=weights)
 
     def compile(self, variant: Variant, inputs: Mapping[str, Any]) -> Build:
+        if variant.overridden:
+            raise InputError(f'the input "{variant.overridden[0]}" has a default, which an export keeps as a constant')
         raise InputError("an exported model needs equal sizes wherever its inputs' dims share a name or broadcast")

@@ -1,11 +1,10 @@
 """The text files of an export. A model's names reach them only as escaped string literals."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from string import Template
-
-import numpy as np
 
 from netkiln.backends.cpu.c_interface import MESSAGE_BYTES, Result, context_bytes, max_rank
 from netkiln.backends.cpu.program import Program
@@ -19,12 +18,8 @@ def _filled(file: str, name: str, **fields: object) -> str:
 
 
 def _c_string(text: str) -> str:
-    content = text.encode(errors="replace")
-    return (
-        '"'
-        + "".join(chr(x) if x < 128 and (chr(x).isalnum() or x in b" _.,[]()+-:") else f"\\{x:03o}" for x in content)
-        + '"'
-    )
+    escaped = re.sub(rb"[^\w .,\[\]()+:-]", lambda found: b"\\%03o" % ord(found[0]), text.encode(errors="replace"))
+    return f'"{escaped.decode()}"'
 
 
 def _sizes(port: Port) -> list[int]:
@@ -32,7 +27,7 @@ def _sizes(port: Port) -> list[int]:
 
 
 def _element_bytes(port: Port) -> int:
-    return np.dtype(storage_type(str(port.dtype))).itemsize
+    return storage_type(str(port.dtype)).itemsize
 
 
 def _c_ports(ports: Mapping[str, Port]) -> str:
