@@ -1,6 +1,7 @@
 """Tells a wrong answer from rounding, by how far the reference's own answer moves when each node is jittered."""
 
 import functools
+import math
 
 import ml_dtypes
 import numpy as np
@@ -57,7 +58,9 @@ def _jitter(rng, sign, node, inputs, y):
         first = inputs[0]
         terms = _typical(_wide(first.constant())) if isinstance(first.type, ir.TensorType) else 0
         scale = scale + max(_typical(exact), terms)
-    step = float(facts.eps) * (1 if y.dtype in ir.NARROW_FLOATS else 8) * scale + float(facts.smallest_subnormal)
+    count = inputs[0].size // max(y.size, 1) if isinstance(node.op, ir.Reduce) else 1
+    ulps = 1 if y.dtype in ir.NARROW_FLOATS else max(8, math.sqrt(count))
+    step = float(facts.eps) * ulps * scale + float(facts.smallest_subnormal)
     return ir.constant(np.asarray(exact + sign * step * rng.choice([-1.5, -1, 1, 1.5], exact.shape)), y.dtype)
 
 

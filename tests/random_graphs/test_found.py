@@ -52,3 +52,8 @@ def test_a_transposed_convolution_takes_an_infinity_no_further_than_its_window()
 def test_sizes_that_can_never_be_equal_are_not_assumed_to_be():
     graph = trace(lambda x, y: ir.pad(ir.concat([x, y, y]), [(1, 2)]) + y, x=("n",), y=("m",))
     assert_agrees(graph, {"n": 2, "m": 1})
+
+
+@pytest.mark.parametrize("shape", [(70, 2, 4), (70, 10, 37), (70, 40, 3)])
+def test_a_sum_equals_its_own_maximum_somewhere_in_each_row(shape):
+    assert_agrees(trace(lambda x: ir.equal(x.sum(2), x.sum(2).max(1, keep_dims=True)), x=shape))

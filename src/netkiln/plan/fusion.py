@@ -51,6 +51,7 @@ def fuse(graph: ir.Graph) -> Fusion:
     absorbed = _choose_epilogues(graph, fusion)
     uses: defaultdict[Value, dict[_Use, int]] = defaultdict(dict)
     rows: dict[Value, ir.Shape] = {}
+    loops: defaultdict[Value, set[Value]] = defaultdict(set)  # the roots and reductions whose loops compute a value
     for node in reversed(graph.nodes):
         if node.outputs and all(map(is_weight, node.outputs)):
             fusion.stored.update(node.outputs)
@@ -59,8 +60,8 @@ def fuse(graph: ir.Graph) -> Fusion:
             fusion.stored.update(node.operands, () if node in absorbed else node.outputs)
             continue
         value = node.output
-        own = uses.pop(value, {})
-        if value not in fusion.stored and node not in absorbed and not _inlines(node, own):
+        own, within = uses.pop(value, {}), loops.pop(value, set())
+        if value not in fusion.stored and node not in absorbed and not _inlines(node, own, len(within)):
             fusion.stored.add(value)
         if value in fusion.stored:
             if is_alias(node) and value not in fusion.epilogues:
@@ -68,6 +69,8 @@ def fuse(graph: ir.Graph) -> Fusion:
                 continue
             # An epilogue runs on tiles, so nothing in it lines up with rows.
             own = {_Use(value, ((node, -1),) * (value in fusion.epilogues)): 0}
+        for operand in node.operands:
+            loops[operand] |= {value} if value in fusion.stored or isinstance(node.op, ir.Reduce) else within
         for use, depth in list(own.items())[:2]:
             for position, operand in enumerate(node.operands):
                 passed = _passed_on(use, node, position, rows)
@@ -75,7 +78,7 @@ def fuse(graph: ir.Graph) -> Fusion:
     return fusion
 
 
-def _inlines(node: Node, uses: dict[_Use, int]) -> bool:
+def _inlines(node: Node, uses: dict[_Use, int], loops: int) -> bool:
     depth = max(uses.values(), default=0)
     is_scalar = isinstance(node.op, ir.Map) and node.output.size == 1  # kernels compute these outside their loops
     if isinstance(node.op, _FREE) or (
@@ -85,7 +88,9 @@ def _inlines(node: Node, uses: dict[_Use, int]) -> bool:
     if len(uses) != 1 or (next(iter(uses)).repeats and not is_scalar) or depth >= MAX_DEPTH:
         return False
     if isinstance(node.op, ir.Reduce):
-        return depth < MAX_DEPTH // 2
+        # Each pass over a row would sum in its own order, so an element might differ from itself, or from its maximum.
+        is_repeated = loops > 1 and _trimmed(node.output.shape) == _trimmed(next(iter(uses)).root.shape)
+        return depth < MAX_DEPTH // 2 and not is_repeated
     return not isinstance(node.op, ir.Concat) or len(node.inputs) <= _MAX_FUSED_PARTS
 
 
