@@ -91,6 +91,7 @@ def main():
     options, counts = parser.parse_args(), Counter()
     np.seterr(all="ignore")
     gc.freeze()
+    gc.set_threshold(100_000)  # collecting took a tenth of the time
     checks = [options.only] if options.only else list(CHECKS)
     for seed, check, compared, fault in outcomes(range(options.first, options.stop), checks):
         counts.update(["faults"] if fault else compared)

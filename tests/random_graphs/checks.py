@@ -15,7 +15,6 @@ from netkiln import ir
 from netkiln.errors import InputError, UnsupportedError
 from netkiln.ops.random import Random
 from netkiln.reference import evaluate
-from random_graphs.oracle import Watcher
 
 _PEER_REFUSALS = (
     peer_errors.Fail,
@@ -86,22 +85,14 @@ def written(case, oracles):
 
 
 def _meets(oracle, doubt):
-    """Whether `doubt(op, *operands, result)` holds for any node of the run."""
-    found = []
-
-    def is_doubtful(op, *arrays):
-        numeric = [x if x.dtype != ir.STRING else np.zeros(x.shape, bool) for x in arrays]
-        return isinstance(op, Random) or doubt(op, *numeric)  # another format draws its own numbers
-
-    def watch(node, inputs, y):
-        arrays = [x.constant() for x in (*inputs, y) if x is not None and isinstance(x.type, ir.TensorType)]
-        found.append(is_doubtful(node.op, *arrays))
-        return y
-
-    if doubt is not None:
-        Watcher(watch).run(oracle.graph, oracle.inputs)
-        found += [is_doubtful(None, x) for x in oracle.inputs.values()]
-    return any(found)
+    """Whether `doubt(op, *operands, result)` holds for any input or node of the run."""
+    if doubt is None:
+        return False
+    return any(
+        isinstance(op, Random)  # another format draws its own numbers
+        or doubt(op, *(np.zeros(x.shape, bool) if x.dtype == ir.STRING else x for x in arrays))
+        for op, arrays in oracle.steps
+    )
 
 
 def _casts_out_of_range(op, *arrays):

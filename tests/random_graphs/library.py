@@ -117,7 +117,7 @@ def detect(d):
 
 @move(1)
 def recur(d):
-    x, size = d.value({d.near(ir.F32, ir.F64, ir.F16)}, [3]), d.choice([1, 3, 8, 17])
+    x, size = d.value({d.near(ir.F32, ir.F64, ir.F16)}, [3])[:9], d.choice([1, 3, 8, 17])
     kind = d.choice([recurrent.Rnn, recurrent.Gru, recurrent.Lstm])
     steps, batch, width = x.shape
     w, r = (finite(d.shaped([kind.gates * size, depth], x.dtype, 0.8)) / 4 for depth in (width, size))
@@ -130,7 +130,7 @@ def recur(d):
 
 @move(0.7)
 def transformer_part(d):
-    x = d.value(MAIN_FLOATS, [4])
+    x = d.value(MAIN_FLOATS, [4])[:, :5]
     batch, steps, heads, width = x.shape
     if d.chance(0.3):
         q, v, state = (
@@ -138,9 +138,7 @@ def transformer_part(d):
             for shape in ([*x.shape[:3], 2, width], [*x.shape[:3], 3], [batch, heads, width, 3])
         )
         decay, rate = (-abs(x) if d.chance() else None), d.optional([heads, 1], x.dtype)
-        return recurrent.LinearAttention(d.chance()).apply(
-            q[:, :4], x[:, :4], v[:, :4], state, decay if decay is None else decay[:, :4], rate
-        )
+        return recurrent.LinearAttention(d.chance()).apply(q, x, v, state, decay, rate)
     if d.chance(0.3):
         update = d.shaped([batch, steps, 1, width], x.dtype)
         return indexing.TensorScatter(2, d.chance())(x, update, d.indices([batch], heads) % heads)

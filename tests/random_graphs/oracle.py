@@ -75,6 +75,19 @@ class Oracle:
             self.outputs = None
 
     @functools.cached_property
+    def steps(self):
+        """Each node's operator, with its operands and then a result. An input has no operator."""
+        found = [(None, [x]) for x in self.inputs.values()]
+
+        def watch(node, inputs, y):
+            tensors = (x for x in (*inputs, y) if x is not None and isinstance(x.type, ir.TensorType))
+            found.append((node.op, [x.constant() for x in tensors]))
+            return y
+
+        Watcher(watch).run(self.graph, self.inputs)
+        return found
+
+    @functools.cached_property
     def _expanded(self):
         return ir.expand(self.graph)  # a norm magnifies the rounding of its own mean
 
