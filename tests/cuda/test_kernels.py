@@ -144,6 +144,23 @@ def test_causal_grouped_attention_with_rows_that_see_nothing(masked_rows):
     assert_right(graph, {"s": 3, "t": 70}, {"s": 40, "t": 35}, {"s": 2, "t": 0})
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN")
+def test_a_row_zeroed_for_a_nan_score_still_shows_an_infinite_value():
+    graph = trace(Attention(0.3, masked_rows="zero"), q=(1, 1, 3, 10), k=(1, 1, "t", 10), v=(1, 1, "t", 20))
+    inputs = random_inputs(graph, {"t": 70})
+    inputs["q"][0, 0, 1, 0], inputs["v"][0, 0, 69, 2] = np.nan, np.inf
+    row = netkiln.compile(graph, device="cuda").run(inputs)["y0"][0, 0, 1]
+    np.testing.assert_array_equal(row, np.where(np.arange(20) == 2, np.nan, 0))
+
+
+def test_an_index_that_only_an_empty_reduction_uses_is_not_checked():
+    def function(x, at):
+        return (x * ir.take(np.float32([1, 2]), at.broadcast_to(x.shape))).sum([1])
+
+    graph = trace(function, x=(3, "n"), at=(ir.I64, (3, 1)))
+    assert_right(graph, {"x": np.zeros((3, 0), np.float32), "at": np.array([[0], [5], [1]])})
+
+
 def test_branches_loops_and_sizes_from_data():
     def function(x, count):
         grown, sums = ir.loop(count, [x], lambda at, y: ir.Step([ir.concat([y, x + at.astype(ir.F32)])], [y.sum([0])]))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, dataclass_transform
 from weakref import WeakValueDictionary
 
@@ -268,6 +268,23 @@ class Store(Term):
     slot: int
     index: Index
     value: Scalar
+
+
+def hoistable(term: Term, known: Container[Term], is_reached: bool = True) -> Iterator[Scalar | Atom]:
+    """The largest parts of the term that are not known yet, but whose variables all are."""
+    pending, seen = [(term, is_reached)], set()
+    while pending:
+        part, is_reached = item = pending.pop()
+        if item in seen or part in known:
+            continue
+        seen.add(item)
+        is_ready = all(var in known for var in part.variables)
+        # An index that only an empty reduction uses must not fail its check.
+        if isinstance(part, Scalar | Atom) and is_ready and (is_reached or not part.can_fail):
+            yield part
+        else:
+            is_reached &= not isinstance(part, Reduced) or not part.may_be_empty
+            pending += [(x, is_reached) for x in ([part.index] if isinstance(part, Inside) else part.parts)]
 
 
 def dense_accesses(store: Store, var: Var) -> list[Load | Store]:

@@ -103,19 +103,8 @@ class Evaluator:
 
     def hoist(self, term: Term, is_reached: bool = True) -> None:
         """Compute now whatever parts of the term no variable that is still unbound affects."""
-        pending, seen = [(term, is_reached)], set()
-        while pending:
-            part, is_reached = item = pending.pop()
-            if item in seen or part in self.known:
-                continue
-            seen.add(item)
-            is_ready = all(var in self.known for var in part.variables)
-            # An index that only an empty reduction uses must not fail its check.
-            if isinstance(part, Scalar | terms.Atom) and is_ready and (is_reached or not part.can_fail):
-                self.value(part)
-            else:
-                is_reached &= not isinstance(part, terms.Reduced) or not part.may_be_empty
-                pending += [(x, is_reached) for x in ([part.index] if isinstance(part, terms.Inside) else part.parts)]
+        for part in terms.hoistable(term, self.known, is_reached):
+            self.value(part)
 
     def index(self, index: Index, first_lane: bool = False) -> Int:
         total = self.dim(index.offset)

@@ -60,17 +60,10 @@ class Tile(Writer):
             self.bind(variables, self.let(f"{step} * {lanes} + tl.arange(0, {lanes})[None, :]"), lanes)
             yield
 
-    def hoist(self, term: Term) -> None:
+    def hoist(self, term: Term, is_reached: bool = True) -> None:
         """Compute now whatever parts of the term no variable that is still unbound affects."""
-        pending, seen = [term], set()
-        while pending:
-            if (part := pending.pop()) in seen:
-                continue
-            seen.add(part)
-            if isinstance(part, Scalar | terms.Atom) and all(var in self.known for var in part.variables):
-                self.value(part)
-            else:
-                pending += [part.index] if isinstance(part, terms.Inside) else part.parts
+        for part in terms.hoistable(term, self.known, is_reached):
+            self.value(part)
 
     def index(self, index: Index) -> str:
         return self.strided(index.offset, [self.value(atom) for atom, _ in index.items], [x for _, x in index.items])
@@ -136,7 +129,7 @@ class Tile(Writer):
     def _reduce(self, term: terms.Reduced) -> str:
         dtype, count = term.dtype, volume(term.over)
         op, start = combining_map(term.kind, dtype), self.let(scalars.literal(ir.identity_of(term.kind, dtype), dtype))
-        self.hoist(term.body)
+        self.hoist(term.body, not term.may_be_empty)
         spreads = self.lanes is None and term.kind != "prod"
         total = self.let(f"tl.broadcast_to({start}, [{self.rows}, {lanes_for(count) if spreads else self.lanes or 1}])")
         with self.spread(term.over) if spreads else self._in_turn(term.over):

@@ -163,7 +163,12 @@ def write_attention(kernel: Scheduled, attention: OnlineAttention, buffers: Sequ
 
     # A row that sees no key has a weight of 0, and one with a NaN score has NaN.
     if op.masked_rows == "zero":
-        result = f"tl.where({weight} > 0, {total} / {weight}, tl.where({weight} == 0, {total}, 0.0))"
+        zeroed = w.let(f"tl.full([1, {value_block}], 0, tl.float32)")  # 0 times an infinite value is NaN
+        with w.loop(f"tl.max(({weight} != {weight}).to(tl.int32)) * (({keys} + {width - 1}) // {width})") as step:
+            as_rows = (w.let(f"{step} * {width} + tl.arange(0, {width})[:, None]"), attention.keys, width)
+            v = read(2, key_head, as_rows, values)
+            w.line(f"{zeroed} += tl.sum({v}.to(tl.float32) * 0.0, 0, keep_dims=True)")
+        result = f"tl.where({weight} > 0, {total} / {weight}, tl.where({weight} == 0, {total}, {zeroed}))"
     else:
         result = f"{total} / tl.where(origin + {keys} > 0, {weight}, 1.0)"
     w.known[kernel.total] = w.let(result)

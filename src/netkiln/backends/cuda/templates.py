@@ -91,11 +91,8 @@ def claim(node: ir.Node, precision: Precision) -> Value | None:
         case ConvTranspose() as op:
             return claim_transposed(op, *node.inputs, wanted=node.output.shape[2:])
         case MaxPool() as op:
-            return (
-                _windows(op, operands[0], op.window, ir.identity_of("max", node.output.dtype))
-                .max(op.taps)
-                .moveaxis(-1, 1)
-            )
+            least = ir.identity_of("max", node.output.dtype)
+            return _windows(op, operands[0], op.window, least).max(op.taps).moveaxis(-1, 1)
         case SumPool() as op:
             return _windows(op, operands[0], op.window, 0).sum(op.taps).moveaxis(-1, 1)
         case Attention() as op:
