@@ -2,12 +2,12 @@ import os
 
 import numpy as np
 import pytest
-from support.compiled import assert_agrees, kernel_kinds, launches, random_array, trace
+from support.compiled import assert_agrees, kernel_kinds, random_array, trace
 
 from netkiln import ir
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import MaxPool, SumPool
-from netkiln.ops.quantization import Dequantize, IntegerConv
+from netkiln.ops.quantization import IntegerConv
 
 SEEDS = range(int(os.environ.get("NETKILN_TEST_SEEDS", 12)))
 
@@ -100,17 +100,6 @@ def test_winograd(rng, window, dilations, depth, columns):
     graph = trace(function, x=("n", depth, *["h", "w"][-len(window) :]))
     assert "winograd" in kernel_kinds(graph)
     assert_agrees(graph, {"n": 1, "h": 2, "w": 1}, {"n": 2, "h": 13, "w": 131})
-
-
-@pytest.mark.parametrize(("seed", "zero"), [(0, None), (1, 128), (2, 3)])
-def test_quantised_weights_stay_bytes_where_they_fit(rng, zero):
-    q, scales = random_array(rng, (40, 19, 3), ir.U8 if zero else ir.I8), random_array(rng, 40)
-    zeros = zero and np.full(40, zero, np.uint8)
-    conv = Conv((2,), (1,), ((1, 1),))
-    graph = trace(lambda x: conv(x, Dequantize(0)(q, scales, zeros), scales), x=(2, 19, "n"))
-    weights = {x.dtype for launch in launches(graph) for x in launch.operands if x.is_constant and x.rank > 3}
-    assert weights == {ir.F32 if zero == 3 else ir.I8}
-    assert_agrees(graph, {"n": 23})
 
 
 def test_a_pool_skips_taps_that_are_always_padding():

@@ -5,7 +5,7 @@ from support.compiled import assert_agrees, kernel_kinds, random_array, trace
 from netkiln import ir
 from netkiln.ops.activations import Gelu
 from netkiln.ops.attention import Attention
-from netkiln.ops.quantization import BlockMatMul, IntegerMatMul
+from netkiln.ops.quantization import IntegerMatMul
 
 RNG = np.random.default_rng(0)
 
@@ -58,19 +58,6 @@ def test_integer_products_are_exact(left, right):
     w, w_zero = random_array(RNG, (1031, 37), right), random_array(RNG, 37, right)
     graph = trace(lambda x, zero: IntegerMatMul()(x, w, zero, w_zero), x=(left, ("m", 1031)), zero=(left, ()))
     assert_agrees(graph, {"m": 1}, {"m": 23})
-
-
-@pytest.mark.parametrize(
-    ("seed", "dtype", "block", "has_zeros"),
-    [(0, "i4", 32, False), (1, "u4", 16, True), (2, "i8", 200, False), (3, "u8", 32, False), (4, "u4", 64, True)],
-)
-def test_weights_in_blocks(rng, dtype, block, has_zeros):
-    dtype, blocks = ir.dtypes.BY_NAME[dtype], -(-150 // block)
-    q, scales = random_array(rng, (150, 70), dtype), random_array(rng, (blocks, 70))
-    zeros = random_array(rng, (blocks, 70), dtype) if has_zeros else None
-    graph = trace(lambda x: BlockMatMul(block)(x, q, scales, zeros), x=("m", 150))
-    assert "product" in kernel_kinds(graph)
-    assert_agrees(graph, {"m": 1}, {"m": 11})
 
 
 @pytest.mark.parametrize(

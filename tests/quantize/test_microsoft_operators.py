@@ -40,12 +40,12 @@ def group_query(batch, count, past, lengths, total, *optional, packed=False, **o
     return case("GroupQueryAttention", *inputs, outputs=3, num_heads=4, kv_num_heads=2, **options)
 
 
-def block_product(bits, depth, zeros=None, size=16, bias=None):
+def block_product(bits, depth, zeros=None, size=16, bias=None, **options):
     blocks = -(-depth // size)
     zeros = {"packed": Fixed(integers(u8, 5, -(-blocks * bits // 8))), "float": Fixed(floats(5, blocks))}.get(zeros)
     weights = Fixed(integers(u8, 5, blocks, size * bits // 8)), Fixed(scales(5, blocks))
     inputs = floats(2, 3, depth), *weights, zeros, None, bias
-    return case("MatMulNBits", *inputs, K=depth, N=5, bits=bits, block_size=size)
+    return case("MatMulNBits", *inputs, K=depth, N=5, bits=bits, block_size=size, **options)
 
 
 def dynamic_lstm(directions, per_column, **options):
@@ -65,6 +65,8 @@ BLOCK_PRODUCTS = [
     block_product(4, 48),
     block_product(4, 40, "packed", bias=floats(5)),
     block_product(4, 64, "float", size=32),
+    block_product(4, 96, size=32, accuracy_level=4),
+    block_product(4, 40, "packed", bias=floats(5), accuracy_level=4),
     block_product(8, 40),
     block_product(8, 48, "packed"),
     block_product(2, 48),

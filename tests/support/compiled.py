@@ -8,6 +8,7 @@ from netkiln.backends.cpu.machine import host_target
 from netkiln.plan.launch import Launch
 from netkiln.plan.planner import plan
 from netkiln.reference import evaluate
+from netkiln.rewrite import rewrite
 
 
 def trace(function, **types):
@@ -60,3 +61,9 @@ def launches(graph):
 
 def kernel_kinds(graph):
     return [call.kernel.kind for node in launches(graph) for call in node.op.invocations]
+
+
+def stored_bits(graph, count):
+    """How many bits the kernels read from constants for each of so many weights."""
+    constants = {x for node in launches(rewrite(graph, compiling=True)) for x in node.operands if x.is_constant}
+    return 8 * sum(x.constant().nbytes for x in constants) / count

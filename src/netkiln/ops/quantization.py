@@ -86,6 +86,14 @@ def scaled(q: Value, scale: Value, zero_point: Value | None = None) -> Value:
     return (q.astype(wide) * scale.astype(wide)).astype(scale.dtype)
 
 
+def is_palettised(w: Value) -> bool:
+    """Whether it is a constant whose elements are chosen from a much shorter list of floats."""
+    if not (w.is_constant and w.node and isinstance(w.op, ir.Gather) and w.dtype in FLOATS):
+        return False
+    palette = w.node.operands[0]
+    return palette.axis(w.op.axis) == 0 and palette.shape[0] == palette.size and 4 * int(palette.size) <= int(w.size)
+
+
 class DynamicQuantize(Op):
     """x as u8 over its own range, which is stretched to hold 0. Gives the integers, the scale and the zero point."""
 
@@ -170,6 +178,14 @@ class DynamicLstm(Op):
         )
 
 
+def round_blocks(x: Value, size: int) -> tuple[Value, Value]:
+    """x[..., K] as bytes [..., blocks, size], each block reaching 127 at its largest, and their scales."""
+    count = ceildiv(x.shape[-1], size)
+    blocks = ir.pad(x, [(0, count * size - x.shape[-1])]).reshape(*x.shape[:-1], count, size)
+    scales = abs(blocks).max(-1, keep_dims=True) / 127
+    return Quantize(I8)(blocks / ir.where(scales > 0, scales, 1), ir.constant(1, x.dtype)), scales
+
+
 class BlockMatMul(Op):
     """x[..., K] times the weights `(q - zero_points) * scales`, which change scale every `block_size` rows.
 
@@ -179,7 +195,7 @@ class BlockMatMul(Op):
 
     block_size: int
     rounds_input: bool = False
-    """Whether a kernel may round x to 8 bits, with a scale for each block of each row."""
+    """Whether x is first rounded to 8 bits, with a scale for each block of each row."""
 
     dtypes = FLOATS
     widens = True
@@ -199,7 +215,13 @@ class BlockMatMul(Op):
         return TensorType(x.dtype, (*x.shape[:-1], q.shape[1]))
 
     def expand(self, x: Value, q: Value, scales: Value, zero_points: Value | None = None) -> Value:
-        return x @ Dequantize(0, self.block_size)(q, scales, zero_points)
+        return self.rounded(x) @ Dequantize(0, self.block_size)(q, scales, zero_points)
+
+    def rounded(self, x: Value) -> Value:
+        if not self.rounds_input:
+            return x
+        blocks = scaled(*round_blocks(x, self.block_size))
+        return blocks.reshape(*x.shape[:-1], ir.dims.product(blocks.shape[-2:]))[..., : x.shape[-1]]
 
 
 class UnpackBits(Op):

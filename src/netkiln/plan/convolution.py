@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.ir import Value
 from netkiln.ops.convolution import Conv
-from netkiln.ops.quantization import BLOCK_WEIGHTS, Dequantize
 from netkiln.plan import winograd
 from netkiln.plan.channelwise import channelwise
+from netkiln.plan.compressed import compressed_panels
 from netkiln.plan.matrices import float_arithmetic
-from netkiln.plan.product import MAX_TAPS, Axis, Product, merge_axes, padding_row, window_axes
+from netkiln.plan.product import MAX_TAPS, Axis, Panels, Product, merge_axes, padding_row, window_axes
 from netkiln.plan.target import Target
 from netkiln.plan.template import Settings, static_sizes
-from netkiln.plan.tiles import BF16_PAIRS, FLOAT, Arithmetic, Tile, choose_tile, pack_panels, pad_depth
+from netkiln.plan.tiles import BF16_PAIRS, FLOAT, Tile, choose_tile, pack_panels, pad_depth
 from netkiln.plan.views import strided_view
 
 _FEW_CHANNELS = 4
@@ -40,49 +39,44 @@ def claim_conv(
     if x.dtype != ir.F32 or sizes is None:
         return None
     x, outputs = x.moveaxis(1, -1), sizes[0]
-    if sizes[1] > 1 and implementation != "winograd" and (quantised := _bytes_and_scales(w)):
-        tile = choose_tile(target, outputs // op.groups, Arithmetic(ir.F32, ir.I8))
-        scaled = convolve(op, x, quantised[0], ir.constant(0, ir.F32), tile, target) * quantised[1]
-        return (scaled if bias is None else scaled + bias).moveaxis(-1, 1)
+    forced, zero = implementation == "winograd", ir.constant(0, ir.F32)
+    if not forced and (panels := compressed_panels(_by_group(w, op.groups), target)):
+        y = _convolve_with(op, x, panels, sizes[2:], zero, target)
+        return (y if bias is None else y + bias).moveaxis(-1, 1)
     arithmetic = FLOAT if sizes[1] == 1 else float_arithmetic(w, settings)
-    y, forced = None, implementation == "winograd"
+    found = None
     if forced or (implementation is None and (settings.precision == "fp32" or arithmetic == BF16_PAIRS)):
-        y = winograd.claim(op, x, w, target, arithmetic.group, forced)
-    if y is None and forced:
+        found = winograd.claim(op, x, w, target, arithmetic.group, forced)
+    if found is None and forced:
         raise UnsupportedError("Winograd needs one or two axes, one group, strides of 1 and a small window")
-    if y is None and sizes[1] == 1 and op.groups == outputs > 1:
-        y = channelwise("weigh", op, x, sizes[2:], ir.constant(0, ir.F32), target, w.reshape(outputs, -1).transpose())
-    if y is None:
+    if found is None and sizes[1] == 1 and op.groups == outputs > 1:
+        found = channelwise("weigh", op, x, sizes[2:], zero, target, w.reshape(outputs, -1).transpose())
+    if found is None:
         tile = choose_tile(target, outputs // op.groups, arithmetic)
-        y = convolve(op, x.astype(arithmetic.left), w, ir.constant(0, arithmetic.left), tile, target)
-    return (y if bias is None else y + bias).moveaxis(-1, 1)
+        found = convolve(op, x.astype(arithmetic.left), w, zero.astype(arithmetic.left), tile, target)
+    return (found if bias is None else found + bias).moveaxis(-1, 1)
 
 
-def _bytes_and_scales(w: Value) -> tuple[Value, Value] | None:
-    """Constant weights as signed bytes and a scale for each output channel, if that is how they were stored."""
-    if not isinstance(w.op, Dequantize) or w.node is None or not w.is_constant or w.op.block_size:
-        return None
-    q, scale, *zero = w.node.operands
-    if q.dtype not in BLOCK_WEIGHTS or (scale.size != 1 and w.axis(w.op.axis or 0) != 0):
-        return None
-    centred = q.astype(ir.I16) - (zero[0].astype(ir.I16).reshape(-1, *[1] * (q.rank - 1)) if zero else 0)
-    fits = np.array_equal(values := centred.constant(), values.astype(np.int8))
-    return (centred.astype(ir.I8), scale.reshape(-1)) if fits else None
+def _by_group(w: Value, groups: int) -> Value:
+    """Weights as [groups, taps, depth, columns]."""
+    return w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
 
 
 def convolve(op: Any, x: Value, w: Value, fill: Value, tile: Tile, target: Target) -> Value:
     """A direct convolution of a channels-last source that is padded with `fill`; the result is channels last too."""
-    outputs, depth, *window = map(int, w.shape)
-    w, group, columns = w.astype(tile.arithmetic.right), tile.arithmetic.group, outputs // op.groups
+    _, depth, *window = map(int, w.shape)
     if depth <= _FEW_CHANNELS and op.groups == op.dilations[-1] == 1 < window[-1]:
-        return _convolve_along_rows(op, x, w, fill, tile, target)
-    grouped = pad_depth(x.reshape(*x.shape[:-1], op.groups, depth), group, fill)
+        return _convolve_along_rows(op, x, w.astype(tile.arithmetic.right), fill, tile, target)
+    return _convolve_with(op, x, Panels.of(_by_group(w, op.groups), tile), window, fill, target)
+
+
+def _convolve_with(op: Any, x: Value, panels: Panels, window: Sequence[int], fill: Value, target: Target) -> Value:
+    grouped = pad_depth(x.reshape(*x.shape[:-1], op.groups, x.shape[-1] // op.groups), panels.multiple, fill)
     source, (offset, strides) = strided_view(grouped)
-    axes, groups = window_axes(op, x.shape[:-1], strides, window), merge_axes([Axis(op.groups, strides[-2])])
-    template = Product(target, tile, groups, merge_axes(axes), offset, grouped.shape[-1] // group, columns, True)
-    panels = pack_panels(w.reshape(op.groups, columns, depth, -1).transpose(0, 3, 2, 1), tile)
-    padding = padding_row(fill, grouped.shape[-1])
-    return template(source, panels, padding).reshape(*(axis.extent for axis in axes), outputs)
+    axes = window_axes(op, x.shape[:-1], strides, window)
+    template = panels.template(target, [Axis(op.groups, strides[-2])], axes, offset, groups_last=True)
+    y = template(*panels.inputs(source, padding_row(fill, grouped.shape[-1])))
+    return y.reshape(*(axis.extent for axis in axes), op.groups * panels.columns)
 
 
 def _convolve_along_rows(op: Any, x: Value, w: Value, fill: Value, tile: Tile, target: Target) -> Value:

@@ -5,26 +5,27 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from netkiln import ir
 from netkiln.ir import Value, dims
-from netkiln.ir.dtypes import bit_width
-from netkiln.ops.quantization import BlockMatMul, IntegerConv
+from netkiln.ir.dtypes import U4, bit_width
+from netkiln.ops.quantization import BlockMatMul, IntegerConv, round_blocks
 from netkiln.plan import convolution
 from netkiln.plan.channelwise import channelwise
+from netkiln.plan.compressed import Compressed, centre_of, pack_compressed
 from netkiln.plan.matrices import multiply
-from netkiln.plan.product import Axis, Product
+from netkiln.plan.product import Panels
 from netkiln.plan.target import Target
 from netkiln.plan.template import static_sizes
-from netkiln.plan.tiles import BYTE_QUADS, SHORT_PAIRS, SIGNED_QUADS, Arithmetic, choose_tile, pack_panels, pad_depth
+from netkiln.plan.tiles import (
+    ROW_TRAILER,
+    SHORT_PAIRS,
+    byte_arithmetic,
+    choose_tile,
+)
 
 _EXACT_FLOAT_TAPS = 2**24 // 255**2
-_MAX_BLOCKS = 4096
-
-
-def byte_arithmetic(target: Target) -> Arithmetic:
-    if target.features & {"avx512vnni", "avxvnni"} and target.lanes <= (16 if "avx512vnni" in target.features else 8):
-        return BYTE_QUADS
-    return SIGNED_QUADS if "dotprod" in target.features and target.lanes == 4 else SHORT_PAIRS
 
 
 def _recoded(q: Value, zero: Value | None, dtype: ir.DType) -> tuple[Value, Value]:
@@ -44,7 +45,8 @@ def claim_matmul(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None, *, targ
         return None
     tile = choose_tile(target, b.shape[-1], byte_arithmetic(target))
     (a, a_zero), (b, b_zero) = _recoded(a, a_zero, tile.arithmetic.left), _recoded(b, b_zero, ir.I8)
-    y = multiply(a, b.reshape(-1, *b.shape[-2:]), b.rank - 2, tile, target).reshape(*a.shape[:-1], b.shape[-1])
+    panels = Panels.of(b.reshape(dims.product(b.shape[:-2]), 1, *b.shape[-2:]), tile)
+    y = multiply(a, panels, b.rank - 2, target).reshape(*a.shape[:-1], b.shape[-1])
     if not _is_zero(a_zero):
         y = y - a_zero * (b.astype(ir.I32).sum(-2, keep_dims=b.rank > 2) - b_zero * b.shape[-2])
     return y if _is_zero(b_zero) else y - a.astype(ir.I32).sum(-1, keep_dims=True) * b_zero
@@ -79,25 +81,36 @@ def claim_conv(
 
 
 def claim_blocks(op: BlockMatMul, x: Any, q: Any, scales: Any, zeros: Any = None, *, target: Target) -> Value | None:
-    """Each block is a tap, whose integers stay packed in 32-bit words and are scaled as they are unpacked."""
-    sizes, bits = static_sizes(q.shape), bit_width(q.dtype)
+    sizes = static_sizes(q.shape)
     if x.dtype != ir.F32 or sizes is None or not q.is_constant:
         return None
-    (depth, columns), group = sizes, 32 // bits
-    block = op.block_size if op.block_size < depth else -(-depth // group) * group
-    taps, middle = -(-depth // block), 2 ** (bits - 1) * (q.dtype in ir.UNSIGNED)
-    if block % group or taps > _MAX_BLOCKS:
-        return None
-    shifts = middle - (ir.full(scales.shape, 0, ir.F32) if zeros is None else zeros.astype(ir.F32))
-    header = [scales] if _is_zero(shifts) else [scales, shifts]
-    tile = choose_tile(target, columns, Arithmetic(ir.F32, ir.dtypes.I4 if bits == 4 else ir.I8, group, len(header)))
-    fields = (q.astype(ir.U8) ^ middle) & (2**bits - 1)
-    fields = ir.pad(fields, [(0, taps * block - depth), (0, 0)]).reshape(taps, block // group, group, columns)
-    words = fields[:, :, 0].astype(ir.U32)
-    for at in range(1, group):
-        words |= fields[:, :, at].astype(ir.U32) << (bits * at)
-    rows = ir.concat([ir.Bitcast(ir.U32)(ir.stack(header, 1)), words], 1)
-    source = pad_depth(x, block)
-    axes = Axis(dims.product(x.shape[:-1]), taps * block), Axis(1, block, taps)
-    y = Product(target, tile, (), axes, 0, block // group, columns)(source, pack_panels(rows[None], tile, 1), source)
-    return y.reshape(*x.shape[:-1], columns)
+    offsets = ir.full(scales.shape, 0, ir.F32) if zeros is None else -zeros.astype(ir.F32)
+    weights = Compressed(q[None, None], op.block_size, scales[None, None], offsets[None, None])
+    codes = _codes_for_dot_products(q.dtype, target) if op.rounds_input else None
+    panels = None if codes is None else pack_compressed(weights, target, ir.I8, codes)
+    if panels and panels.multiple >= min(op.block_size, sizes[0]):
+        x, panels = _in_bytes(x, panels), panels._replace(multiple=panels.multiple + ROW_TRAILER)
+    else:
+        x, panels = op.rounded(x), pack_compressed(weights, target)
+    return None if panels is None else multiply(x, panels, 0, target).reshape(*x.shape[:-1], sizes[1])
+
+
+def _codes_for_dot_products(stored: ir.DType, target: Target) -> ir.DType | None:
+    """The type in which the target multiplies such weights by signed bytes, if it has an instruction for that."""
+    quads = byte_arithmetic(target)
+    if bit_width(stored) == 8:
+        return None if quads == SHORT_PAIRS else quads.left
+    return U4 if quads != SHORT_PAIRS or {8: "avx2", 16: "avx512bw"}.get(target.lanes) in target.features else None
+
+
+def _in_bytes(x: Value, panels: Panels) -> Value:
+    """x as blocks of bytes, each with its trailer."""
+    arithmetic = panels.tile.arithmetic
+    q, scales = round_blocks(x, panels.multiple)
+    sums = q.astype(ir.I32).sum(-1, keep_dims=True).astype(ir.F32) * scales
+    if arithmetic.header == 1:
+        sums *= centre_of(arithmetic.right)  # the offset that all columns share
+    shifts = np.arange(0, 32, 8, dtype=np.uint32)
+    trailer = ((ir.Bitcast(ir.U32)(y) >> shifts).astype(ir.I8) for y in (scales, sums))
+    blocks = ir.concat([q, *trailer], x.rank)
+    return blocks.reshape(*x.shape[:-1], dims.product(blocks.shape[-2:]))

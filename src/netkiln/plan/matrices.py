@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from netkiln import ir
 from netkiln.ir import Dim, Value, dims
-from netkiln.plan.product import Axis, Product, merge_axes
+from netkiln.plan.compressed import compressed_panels
+from netkiln.plan.product import Axis, Panels
 from netkiln.plan.target import Target
 from netkiln.plan.template import Settings
-from netkiln.plan.tiles import BF16_PAIRS, FLOAT, Arithmetic, Tile, choose_tile, pack_panels, pad_depth
+from netkiln.plan.tiles import BF16_PAIRS, FLOAT, Arithmetic, choose_tile, pad_depth
 from netkiln.plan.views import VIEWS, strided_view
 
 _WORTH_HALVING = 1 << 16
@@ -49,18 +50,17 @@ def claim_contract(op: ir.Contract, a: Value, b: Value, settings: Settings) -> V
     a = a.transpose(*map(left.index, batch + rows + depth))
     a = a.reshape(*a.shape[: len(batch + rows)], volume(depth))
     b = b.transpose(*map(right.index, batch + depth + columns))
-    b = b.reshape(volume(batch), volume(depth), volume(columns))
-    tile = choose_tile(settings.target, volume(columns), float_arithmetic(b, settings))
+    b = b.reshape(volume(batch), 1, volume(depth), volume(columns))
+    panels = compressed_panels(b, settings.target)
+    panels = panels or Panels.of(b, choose_tile(settings.target, volume(columns), float_arithmetic(b, settings)))
     labels = batch + rows + columns
-    result = multiply(a.astype(tile.arithmetic.left), b, len(batch), tile, settings.target)
+    result = multiply(a.astype(panels.tile.arithmetic.left), panels, len(batch), settings.target)
     return result.reshape(*(sizes[label] for label in labels)).transpose(*map(labels.index, op.result))
 
 
-def multiply(a: Value, b: Value, batch_rank: int, tile: Tile, target: Target) -> Value:
-    """[*batch, *rows, depth] times [groups, depth, columns], as [groups, rows, columns]."""
-    a = pad_depth(a, tile.arithmetic.group)
+def multiply(a: Value, panels: Panels, batch_rank: int, target: Target) -> Value:
+    """[*batch, *rows, depth] times the panels, as [groups, rows, columns]."""
+    a = pad_depth(a, panels.multiple)
     source, (offset, strides) = strided_view(a)
     axes = [Axis(size, stride) for size, stride in zip(a.shape[:-1], strides, strict=False)]
-    groups, rows = merge_axes(axes[:batch_rank]), merge_axes(axes[batch_rank:])
-    template = Product(target, tile, groups, rows, offset, a.shape[-1] // tile.arithmetic.group, b.shape[-1])
-    return template(source, pack_panels(b.astype(tile.arithmetic.right).unsqueeze(1), tile), source)
+    return panels.template(target, axes[:batch_rank], axes[batch_rank:], offset)(*panels.inputs(source, source))

@@ -12,7 +12,7 @@ from netkiln.ir import Dim, DType, Value, dims
 from netkiln.plan.launch import THREADS
 from netkiln.plan.target import Target
 from netkiln.plan.template import Template, task_count
-from netkiln.plan.tiles import Tile
+from netkiln.plan.tiles import MAX_BLOCK, Tile, pack_panels
 
 MAX_TAPS = 4096
 """Each tap has a row of addresses on the stack."""
@@ -20,6 +20,7 @@ MAX_TAPS = 4096
 _MAX_BLOCK_ROWS = 288
 _ROWS_PER_THREAD = 48
 _SLABS_IN_L2 = 16
+_TILES_WORTH_DECODING = 3
 
 
 class Axis(NamedTuple):
@@ -84,7 +85,8 @@ def block_size(count: Dim, limit: int, per_thread: int) -> Dim:
 
 
 class Product(Template, abstract=True):
-    """For each group, rows read in place times packed panels. Inputs: the source, the panels, and a row of padding.
+    """For each group, rows read in place times packed panels. Inputs: the source, the panels, a row of padding,
+    and any palette.
 
     Work runs block of rows by block, within a block panel by panel, and within a panel slab by slab of the depth, so
     that a slab stays in L2 while the next is fetched. Tasks are runs of tiles in that order.
@@ -120,8 +122,26 @@ class Product(Template, abstract=True):
         return block_size(self.row_tiles, _MAX_BLOCK_ROWS // height, _ROWS_PER_THREAD // height)
 
     @property
-    def slab_steps(self) -> int:
-        return self.target.l2_bytes // _SLABS_IN_L2 // self.tile.step_bytes
+    def decodes(self) -> Dim:
+        """1 where it pays to write each slab of compressed weights out as floats, for all its rows, else 0."""
+        arithmetic = self.tile.arithmetic
+        if not arithmetic.header or arithmetic.left != ir.F32:
+            return 0
+        is_slow_to_look_up = arithmetic.span > 4 * self.tile.lanes
+        return 1 if is_slow_to_look_up else dims.is_less(_TILES_WORTH_DECODING - 1, self.row_tiles)
+
+    @property
+    def slab_steps(self) -> Dim:
+        plain = self.target.l2_bytes // _SLABS_IN_L2 // self.tile.step_bytes
+        return dims.select(self.decodes, MAX_BLOCK // self.tile.arithmetic.group, plain)
+
+    @property
+    def is_one_slab(self) -> bool:
+        return dims.proves_at_most(self.steps * taps_of(self.rows), self.slab_steps)
+
+    @property
+    def decoded_bytes(self) -> int:
+        return dims.high(self.decodes) * MAX_BLOCK * self.tile.columns * 4
 
     @property
     def panels(self) -> Dim:
@@ -138,9 +158,37 @@ class Product(Template, abstract=True):
 
     @property
     def scratch_bytes(self) -> int:
-        is_one_slab = dims.high(self.steps) * taps_of(self.rows) <= self.slab_steps
-        return (self.tile.rows if is_one_slab else _MAX_BLOCK_ROWS) * self.tile.columns * 4
+        return self.decoded_bytes + (self.tile.rows if self.is_one_slab else _MAX_BLOCK_ROWS) * self.tile.columns * 4
 
     @property
     def flops(self) -> Dim:
         return 2 * dims.product(self.extents) * taps_of(self.rows) * self.steps * self.tile.arithmetic.group
+
+
+class Panels(NamedTuple):
+    """A right operand, packed for a tile."""
+
+    tile: Tile
+    packed: Value
+    columns: Dim
+    steps: Dim
+    multiple: int
+    """The left operand's depth must be padded to a multiple of this."""
+    blocks: int = 1
+    """Into how many taps the depth is cut."""
+    palette: Value | None = None
+
+    @staticmethod
+    def of(right: Value, tile: Tile) -> Panels:
+        """Plain panels of [groups, taps, depth, columns]."""
+        packed, group = pack_panels(right.astype(tile.arithmetic.right), tile), tile.arithmetic.group
+        return Panels(tile, packed, right.shape[-1], dims.ceildiv(right.shape[-2], group), group)
+
+    def template(
+        self, target: Target, groups: Sequence[Axis], rows: Sequence[Axis], offset: Dim, groups_last: bool = False
+    ) -> Product:
+        rows = merge_axes([*rows, *[Axis(1, self.multiple, self.blocks)] * (self.blocks > 1)])
+        return Product(target, self.tile, merge_axes(groups), rows, offset, self.steps, self.columns, groups_last)
+
+    def inputs(self, source: Value, padding: Value) -> list[Value]:
+        return [source, self.packed, padding, *([] if self.palette is None else [self.palette])]

@@ -12,6 +12,12 @@ from netkiln.plan.target import Target
 
 MAX_ROWS = 8
 """Each row of a tile holds a pointer in a general register."""
+MAX_BLOCK = 256
+"""The deepest tap of compressed weights."""
+MAX_SPAN = 256
+"""The most colours that a tile chooses among in registers."""
+ROW_TRAILER = 8
+"""After each block of bytes that meets compressed weights come two floats: its scale, and its sum times that."""
 
 
 class Arithmetic(NamedTuple):
@@ -22,11 +28,15 @@ class Arithmetic(NamedTuple):
     group: int = 1
     """How many elements of the depth one step takes."""
     header: int = 0
-    """How many rows of floats lead each tap of a panel: a scale for its integers, then perhaps what to add first."""
+    """How many rows lead each tap of compressed weights: a scale for its codes, then perhaps an offset."""
+    span: int = 0
+    """With a palette, how much of it one vector of columns reads."""
+    palette_stride: int = 0
+    """How much further into the palette each element of the depth reads than the one before."""
 
     @property
     def total(self) -> DType:
-        return ir.F32 if self.left in ir.FLOATS else ir.I32
+        return ir.F32 if self.left in ir.FLOATS or self.header else ir.I32
 
 
 FLOAT = Arithmetic(ir.F32, ir.F32)
@@ -36,12 +46,27 @@ SIGNED_QUADS = Arithmetic(ir.I8, ir.I8, 4)
 SHORT_PAIRS = Arithmetic(ir.I16, ir.I8, 2)
 
 
+def byte_arithmetic(target: Target) -> Arithmetic:
+    if target.features & {"avx512vnni", "avxvnni"} and target.lanes <= (16 if "avx512vnni" in target.features else 8):
+        return BYTE_QUADS
+    return SIGNED_QUADS if "dotprod" in target.features and target.lanes == 4 else SHORT_PAIRS
+
+
+def field_shift(field: int) -> int:
+    """Where a word holds one of its codes. The first four are the low bits of its bytes, as dot products want them."""
+    return field % 4 * 8 + field // 4 * 4
+
+
 @dataclass(frozen=True)
 class Tile:
     rows: int
     vectors: int
     lanes: int
     arithmetic: Arithmetic = FLOAT
+
+    @property
+    def name(self) -> str:
+        return "_".join(map(str, (self.rows, self.vectors, *self.arithmetic)))
 
     @property
     def columns(self) -> int:
@@ -59,7 +84,7 @@ class Tile:
 
 def tile_of(target: Target, vectors: int, arithmetic: Arithmetic = FLOAT) -> Tile:
     """The tallest tile of this width whose sums stay in registers, beside one row of the panel and a broadcast."""
-    spare = vectors + 1 + (arithmetic is SHORT_PAIRS)
+    spare = vectors + 1 + (arithmetic == SHORT_PAIRS)
     return Tile(min((target.registers - spare) // vectors, MAX_ROWS), vectors, target.lanes, arithmetic)
 
 

@@ -8,6 +8,7 @@ from netkiln.ops.arithmetic import Rsqrt
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.linalg import Einsum
 from netkiln.ops.normalization import BatchNorm
+from netkiln.ops.quantization import is_palettised
 from netkiln.ops.shapes import along
 from netkiln.rewrite.engine import readers, rule
 from netkiln.rewrite.patterns import both
@@ -19,7 +20,7 @@ def _is_plain_weight(w: Value) -> bool:
     """Whether it is a wide float constant. Quantised weights must stay as they are, and narrow ones would round."""
     while isinstance(w.op, ir.Reindex) and w.node is not None:
         w = w.node.operands[0]
-    return w.is_constant and w.dtype in (F32, F64) and w.op is not None and w.op.folds
+    return w.is_constant and w.dtype in (F32, F64) and w.op is not None and w.op.folds and not is_palettised(w)
 
 
 def _per_channel(parameter: Value, y: Value) -> Value | None:

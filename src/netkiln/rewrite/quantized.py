@@ -21,6 +21,7 @@ from netkiln.ops.quantization import (
     IntegerConv,
     IntegerMatMul,
     Quantize,
+    is_palettised,
     scaled,
     spread,
 )
@@ -158,6 +159,24 @@ def gather_integers(gather: ir.Gather, table: Value, indices: Value) -> Value | 
         return ir.take(spread(parameter, table, axis), indices)
 
     return scaled(rows, *(gathered(y) for y in (found.scale, found.zero) if y is not None))
+
+
+@rule(lambda gather, table, indices: gather(table, indices), for_compiling=True)
+def gather_codes(gather: ir.Gather, table: Value, indices: Value) -> Value | None:
+    """A look-up in a palettised table finds the codes first, and then their colours."""
+    moves = []
+    while (node := maker(table)) and isinstance(node.op, _MOVES):
+        moves.append(node.op)
+        table = node.operands[0]
+    if node is None or indices.is_constant or not is_palettised(table):
+        return None
+    palette, codes = node.operands
+    codes = codes.reshape(*table.shape)
+    if (stored := codes.constant()).min() < 0 or stored.max() >= min(int(palette.size), 2**16):
+        return None
+    for move in reversed(moves):
+        codes = move(codes)
+    return ir.take(palette.reshape(-1), gather(codes.astype(np.min_scalar_type(stored.max())), indices))
 
 
 def _positive_scale(scale: Value) -> float | None:

@@ -64,7 +64,7 @@ def _transpose(k: Function, table: Ptr, block: Ptr, width: int, size: int, facto
     scales.store(factors.splat(width))
     arguments = table.address, block.address, scales.address, k.int(width)
     name = f"transpose_{'out' if outward else 'in'}_{size}"
-    k.call_void(k.module.shared(name, None, [x.ty for x in arguments], body), *arguments)
+    k.call_shared(name, body, *arguments)
 
 
 class _Block:

@@ -133,6 +133,10 @@ class Function:
     def call_void(self, function: str | Val, *arguments: Val) -> None:
         self.do(self._callee(function, None, arguments))
 
+    def call_shared(self, name: str, body: Callable[[Function], None], *arguments: Val) -> None:
+        """Call a function without a result, whose body is generated on its first use in the module."""
+        self.call_void(self.module.shared(name, None, [x.ty for x in arguments], body), *arguments)
+
     def _start(self, label: str) -> None:
         self._lines.append(f"{label}:")
 
@@ -160,6 +164,16 @@ class Function:
             start_otherwise()
         self.do(f"br label %{done}")
         self._start(done)
+
+    def either(self, condition: Truth) -> Iterator[bool]:
+        """Yields each value that the condition can have, while the code for that case is written."""
+        if isinstance(condition, bool):
+            yield condition
+            return
+        with self.when(condition) as otherwise:
+            yield True
+            otherwise()
+            yield False
 
     def switch(self, value: Val, cases: Sequence[builtins.int]) -> Iterator[builtins.int]:
         """Yields each case in turn, while its code is written. Any other value runs none."""

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from netkiln.backends.cpu import scalar
+from netkiln.backends.cpu.codes import decode_slab
 from netkiln.backends.cpu.expressions import Evaluator, digits
 from netkiln.backends.cpu.rows import fill_table, positions
 from netkiln.backends.cpu.tiles import LINE, Operands, multiply_tile, total_type
-from netkiln.backends.cpu.values import I64, U8, Int, Ptr, least, most, quotient
+from netkiln.backends.cpu.values import F32, I64, U8, Int, Ptr, Val, least, most, quotient
 from netkiln.plan.product import Axis, Product, count_of, taps_of
 from netkiln.plan.template import Scheduled
 from netkiln.plan.terms import Store, dense_accesses
-from netkiln.plan.tiles import MAX_ROWS
+from netkiln.plan.tiles import FLOAT, MAX_ROWS
 
 
 def _parts(total: Int, size: Int) -> Int:
@@ -74,40 +76,54 @@ class _Strip:
 
     def run(self) -> None:
         e, k, p, tile = self.e, self.k, self.p, self.p.tile
-        taps, steps, group = taps_of(p.rows), e.dim(p.steps), tile.arithmetic.group
+        taps, steps, group, limit = taps_of(p.rows), e.dim(p.steps), tile.arithmetic.group, e.dim(p.slab_steps)
         # A slab is a run of whole taps, or part of the only one.
-        slab_taps = _evenly(taps, most(quotient(p.slab_steps, most(steps, 1)), 1))
         splits_tap = taps == 1 and not tile.header_bytes
-        slab_steps = _evenly(steps, p.slab_steps) if splits_tap else steps
-        slabs = _parts(steps, slab_steps) if splits_tap else _parts(taps, slab_taps)
-        is_one_slab = isinstance(slabs, int) and slabs == 1
+        slab_taps = _evenly(taps, most(quotient(limit, most(steps, 1)), 1))
+        slab_steps = _evenly(steps, limit) if splits_tap else steps
+        slabs = 1 if p.is_one_slab else _parts(steps, slab_steps) if splits_tap else _parts(taps, slab_taps)
         tap_bytes = steps * tile.step_bytes + tile.header_bytes
         weights = e.buffer(1, U8) + (self.group * e.dim(p.panels) + self.panel) * (taps * tap_bytes)
         table, axes = k.stack(I64, taps * MAX_ROWS), p.rows or (Axis(1, 0),)
         ahead_bytes = quotient(quotient(tap_bytes, most(steps, 1)) + self.count - 1, self.count)
+        step_bytes = group * self.element.bits // 8
+        palette = e.buffer(3, F32) if tile.arithmetic.span else None
         with k.loop(slabs) as counted, k.loop(self.count) as nth:
-            slab = 0 if is_one_slab else counted
+            slab = 0 if p.is_one_slab else counted
             first_tap, first_step = (0, slab * slab_steps) if splits_tap else (slab * slab_taps, 0)
             own_taps, own_steps = least(slab_taps, taps - first_tap), least(slab_steps, steps - first_step)
-            row = (self.first_tile + nth) * tile.rows
-            starts = positions(e, axes, row + k.vector(range(MAX_ROWS), I64))
+            starts = positions(e, axes, (self.first_tile + nth) * tile.rows + k.vector(range(MAX_ROWS), I64))
             fill_table(e, axes, starts, self.source + first_step * group, e.buffer(2, self.element), table)
             own = weights + (first_tap * tap_bytes + first_step * tile.step_bytes)
             slab_bytes = own_taps * (own_steps * tile.step_bytes + tile.header_bytes)
             ahead = own + (slab_bytes + nth * (own_taps * own_steps) * ahead_bytes)
-            step_bytes = group * self.element.bits // 8
-            operands = Operands(table + first_tap * MAX_ROWS, own_taps, own_steps, step_bytes, own, ahead, ahead_bytes)
-            sums = Ptr(e.scratch, total_type(tile)) + (0 if is_one_slab else nth * (tile.rows * tile.columns))
-            self._tile(row, operands, sums, slab, slabs)
+            rows = table + first_tap * MAX_ROWS
+            operands = Operands(rows, own_taps, own_steps, step_bytes, own, ahead, ahead_bytes, palette)
+            self._tile(nth, operands, slab, slabs)
 
-    def _tile(self, row: Int, operands: Operands, sums: Ptr, slab: Int, slabs: Int) -> None:
+    def _tile(self, nth: Val, operands: Operands, slab: Int, slabs: Int) -> None:
         e, k, p, tile = self.e, self.k, self.p, self.p.tile
+        row = (self.first_tile + nth) * tile.rows
         tall = least(e.dim(count_of(p.rows)) - row, tile.rows)
+        sums = (Ptr(e.scratch, U8) + p.decoded_bytes).of(total_type(tile))
+        sums += 0 if p.is_one_slab else nth * (tile.rows * tile.columns)
         with k.when(slab == slabs - 1), k.loop(tall) as line:
             prefetch_row(e, self.kernel, self.place(row + line), self.panel * tile.columns, tile.columns)
-        multiply_tile(k, tile, tall, operands, sums, slab > 0)
+        for decodes in k.either(e.dim(p.decodes) == 1):
+            if decodes:
+                multiply_tile(k, replace(tile, arithmetic=FLOAT), tall, self._decoded(operands, nth), sums, slab > 0)
+            else:
+                multiply_tile(k, tile, tall, operands, sums, slab > 0)
         with k.when(slab == slabs - 1), k.loop(tall) as line:
             finish_row(e, self.kernel, self.place(row + line), self.panel, tile.columns, sums + line * tile.columns)
+
+    def _decoded(self, coded: Operands, nth: Val) -> Operands:
+        """The operands with the slab as floats in scratch, where the strip's first tile puts them."""
+        floats, group = Ptr(self.e.scratch, U8), self.p.tile.arithmetic.group
+        with self.k.when(nth == 0):
+            decode_slab(self.k, self.p.tile, coded.panel, coded.taps, coded.steps, coded.palette, floats)
+        ahead_bytes = quotient(coded.ahead_bytes + group - 1, group)
+        return Operands(coded.table, coded.taps, coded.steps * group, 4, floats, coded.ahead, ahead_bytes)
 
 
 def emit_product(e: Evaluator, kernel: Scheduled, p: Product) -> None:

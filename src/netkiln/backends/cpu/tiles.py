@@ -7,20 +7,15 @@ from dataclasses import dataclass
 
 from netkiln import ir
 from netkiln.backends.cpu import scalar
+from netkiln.backends.cpu.codes import STREAM_DISTANCE, Decoder, decoders
+from netkiln.backends.cpu.dots import multiply_add
 from netkiln.backends.cpu.emit import Function, Var
 from netkiln.backends.cpu.values import ADDRESS, F32, I8, I16, I32, I64, U8, Int, Ptr, Truth, Ty, Val, fma
-from netkiln.plan.tiles import BF16_PAIRS, BYTE_QUADS, MAX_ROWS, SHORT_PAIRS, SIGNED_QUADS, Arithmetic, Tile
-
-_UNROLL = 4
+from netkiln.plan.tiles import MAX_ROWS, SHORT_PAIRS, Tile
 
 LINE = 64
+_UNROLL = 4
 _SHORT_TAP = 8
-_STREAM_DISTANCE = 4096
-_PAIR_PRODUCTS = {
-    128: ("sse2", "llvm.x86.sse2.pmadd.wd"),
-    256: ("avx2", "llvm.x86.avx2.pmadd.wd"),
-    512: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-}
 
 
 @dataclass
@@ -35,6 +30,7 @@ class Operands:
     ahead: Ptr | None = None
     """Memory that is needed soon, and is fetched `ahead_bytes` further on with each step."""
     ahead_bytes: Int = 0
+    palette: Ptr | None = None
 
 
 def total_type(tile: Tile) -> Ty:
@@ -47,17 +43,17 @@ def multiply_tile(k: Function, tile: Tile, rows: Int, operands: Operands, sums: 
     # What is known and small is compiled in; all else is an argument, so that most kernels share one function.
     fixed_steps = o.steps if _is_short(tile, o.steps) else None
     fixed_stride = o.step_bytes if isinstance(o.step_bytes, int) and o.step_bytes <= LINE else None
-    left, right, _, header = tile.arithmetic
-    name = f"tile_{tile.rows}x{tile.vectors}_{left}_{right}_{header}_{fixed_steps}_{fixed_stride}_{o.ahead is None}"
+    name = f"tile_{tile.name}_{fixed_steps}_{fixed_stride}_{o.ahead is None}"
 
     def body(f: Function) -> None:
-        count, table, taps, steps, stride, panel, ahead, ahead_bytes, destination, resuming = f.parameters
+        count, table, taps, steps, stride, panel, ahead, ahead_bytes, destination, resuming, *palette = f.parameters
         depth = (steps if fixed_steps is None else fixed_steps, stride if fixed_stride is None else fixed_stride)
         own = Operands(Ptr(table, I64), taps, *depth, Ptr(panel, U8), o.ahead and Ptr(ahead, U8), ahead_bytes)
+        own.palette = o.palette and Ptr(palette[0], F32)
         memory = Ptr(destination, total_type(tile))
         for height in f.switch(count, range(tile.rows, 0, -1)):
-            totals = zeroed_totals(f, tile, height)
-            accumulate(f, tile, totals, own, _UNROLL if height == tile.rows and not header else 1)
+            totals = _zeros(f, tile, height, total_type(tile))
+            _accumulate(f, tile, totals, own, _UNROLL if height == tile.rows and not tile.header_bytes else 1)
             with f.when(resuming != 0):  # added last, since short sums round less
                 for at, total in enumerate(totals):
                     total.set(total.get() + (memory + at * tile.lanes).load(tile.lanes))
@@ -66,41 +62,37 @@ def multiply_tile(k: Function, tile: Tile, rows: Int, operands: Operands, sums: 
 
     words = [rows, o.table, o.taps, o.steps, o.step_bytes, o.panel, o.ahead or o.panel, o.ahead_bytes, sums, resumes]
     arguments = [x.address if isinstance(x, Ptr) else k.int(x).to(I64) for x in words]
-    k.call_void(k.module.shared(name, None, [x.ty for x in arguments], body), *arguments)
+    k.call_shared(name, body, *arguments, *([o.palette.address] if o.palette else []))
 
 
-def zeroed_totals(k: Function, tile: Tile, height: int) -> list[Var]:
-    return [k.var(k.const(0, total_type(tile).times(tile.lanes))) for _ in range(height * tile.vectors)]
+def _zeros(k: Function, tile: Tile, height: int, element: Ty) -> list[Var]:
+    return [k.var(k.const(0, element.times(tile.lanes))) for _ in range(height * tile.vectors)]
 
 
-def accumulate(k: Function, tile: Tile, totals: Sequence[Var], operands: Operands, unroll: int) -> None:
+def _accumulate(k: Function, tile: Tile, totals: Sequence[Var], operands: Operands, unroll: int) -> None:
     """Add the product to the totals, which lie row after row."""
     height, steps = len(totals) // tile.vectors, operands.steps
     panel, ahead = k.var(operands.panel.address), k.var((operands.ahead or operands.panel).address)
     unroll = steps if _is_short(tile, steps) and isinstance(steps, int) and unroll > 1 else unroll
     whole = steps - steps % unroll
-    stretches = [(0, whole, unroll)] + [(whole, steps, 1)] * (
-        unroll > 1 and not (isinstance(steps, int) and whole == steps)
-    )
+    has_remainder = unroll > 1 and not (isinstance(steps, int) and whole == steps)
+    stretches = [(0, whole, unroll), (whole, steps, 1)][: 1 + has_remainder]
     with k.loop(operands.taps) as tap:
         rows = [Ptr(operands.table[tap * MAX_ROWS + row].to(ADDRESS), U8) for row in range(height)]
-        header = Ptr(panel.get(), F32)
-        panel.set((header.of(U8) + tile.header_bytes).address)
-        # Given spare registers, a tap's sums are scaled once, rather than each of its weights.
-        scales_last = bool(tile.header_bytes) and 2 * height <= tile.rows
-        sums = zeroed_totals(k, tile, height) if scales_last else totals
+        header = Ptr(panel.get(), U8)
+        panel.set((header + tile.header_bytes).address)
+        kind = _Tap if not tile.header_bytes else _CodedTap if tile.arithmetic.left == ir.F32 else _RoundedTap
+        own = kind(tile, totals, decoders(tile, header, operands.palette) if tile.header_bytes else [])
         for start, stop, count in stretches:
             with k.loop(start, stop, count) as first:
                 weights = Ptr(panel.get(), U8)
                 for step in range(count):
                     offset = (first + step) * operands.step_bytes
-                    own = weights + step * tile.step_bytes
-                    _step(k, tile, sums, [row + offset for row in rows], own, header, not scales_last)
+                    own.step([row + offset for row in rows], weights + step * tile.step_bytes, first + step)
                     if operands.ahead is not None:
-                        _fetch_ahead(tile, height, own, ahead, operands.ahead_bytes)
+                        _fetch_ahead(tile, height, weights + step * tile.step_bytes, ahead, operands.ahead_bytes)
                 panel.set((weights + count * tile.step_bytes).address)
-        for at, (total, unscaled) in enumerate(zip(totals, sums, strict=True) if scales_last else ()):
-            total.set(fma(unscaled.get(), (header + at % tile.vectors * tile.lanes).load(tile.lanes), total.get()))
+        own.finish([row + steps * operands.step_bytes for row in rows] if tile.header_bytes else [])
 
 
 def _is_short(tile: Tile, steps: Int) -> bool:
@@ -112,7 +104,7 @@ def _fetch_ahead(tile: Tile, height: int, weights: Ptr, ahead: Var, stride: Int)
     if height == 1:
         # So few rows use the weights as fast as memory gives them, so it is this very stream that must run ahead.
         for line in range(0, tile.step_bytes + tile.header_bytes, LINE):
-            (weights + (_STREAM_DISTANCE + line)).prefetch(2)
+            (weights + (STREAM_DISTANCE + line)).prefetch(2)
         return
     place = Ptr(ahead.get(), U8)
     place.prefetch(2)
@@ -121,55 +113,74 @@ def _fetch_ahead(tile: Tile, height: int, weights: Ptr, ahead: Var, stride: Int)
     ahead.set((place + stride).address)
 
 
-def _step(
-    k: Function, tile: Tile, totals: Sequence[Var], rows: Sequence[Ptr], weights: Ptr, header: Ptr, scales: bool
-) -> None:
-    arithmetic, vector_bytes = tile.arithmetic, tile.step_bytes // tile.vectors
-    for field in range(arithmetic.group if arithmetic.header else 1):
-        columns = [
-            _load_weights(tile, weights + at * vector_bytes, field, header + at * tile.lanes)
-            for at in range(tile.vectors)
-        ]
-        if arithmetic.header and scales:
-            columns = [column * (header + at * tile.lanes).load(tile.lanes) for at, column in enumerate(columns)]
+class _Tap:
+    """Adds one tap of plain weights to the totals."""
+
+    def __init__(self, tile: Tile, totals: Sequence[Var], decoders: Sequence[Decoder]) -> None:
+        self.tile, self.totals, self.decoders = tile, totals, decoders
+        self.sums = totals
+
+    def step(self, rows: Sequence[Ptr], weights: Ptr, number: Int) -> None:
+        self._add(rows, 0, self._load(weights))
+
+    def finish(self, ends: Sequence[Ptr]) -> None:
+        """`ends` holds the address past each row's part."""
+
+    def _load(self, weights: Ptr) -> list[Val]:
+        arithmetic, lanes = self.tile.arithmetic, self.tile.lanes
+        places = [weights + at * (self.tile.step_bytes // self.tile.vectors) for at in range(self.tile.vectors)]
+        if arithmetic.group == 1:
+            stored = (place.of(scalar.storage_type(arithmetic.right)).load(lanes) for place in places)
+            return [scalar.decode(vector, arithmetic.right).to(F32) for vector in stored]
+        if arithmetic == SHORT_PAIRS:
+            return [place.of(I8).load(2 * lanes).to(I16).bits_as(I32) for place in places]
+        return [place.of(I32).load(lanes) for place in places]
+
+    def _add(self, rows: Sequence[Ptr], word: int, columns: Sequence[Val]) -> None:
+        """Multiply one 32-bit word of each row by the columns."""
+        tile = self.tile
         for at, row in enumerate(rows):
-            left = row.of(F32 if arithmetic.left == ir.F32 else I32)[field].splat(tile.lanes)
-            for total, right in zip(totals[at * tile.vectors :], columns, strict=False):
-                total.set(_multiply_add(k, arithmetic, left, right, total.get()))
+            left = row.of(F32 if tile.arithmetic.left == ir.F32 else I32)[word].splat(tile.lanes)
+            for total, right in zip(self.sums[at * tile.vectors :], columns, strict=False):
+                total.set(multiply_add(tile.arithmetic, left, right, total.get()))
 
 
-def _load_weights(tile: Tile, weights: Ptr, field: int, header: Ptr) -> Val:
-    arithmetic, lanes = tile.arithmetic, tile.lanes
-    if arithmetic.header:
-        integers = _unpack(weights.of(I32).load(lanes), 32 // arithmetic.group, field)
-        return integers if arithmetic.header == 1 else integers + (header + tile.columns).load(lanes)
-    if arithmetic.left == ir.F32:
-        return scalar.decode(weights.of(scalar.storage_type(arithmetic.right)).load(lanes), arithmetic.right).to(F32)
-    if arithmetic == SHORT_PAIRS:
-        return weights.of(I8).load(2 * lanes).to(I16).bits_as(I32)
-    return weights.of(I32).load(lanes)
+class _CodedTap(_Tap):
+    """Floats times compressed weights. Given spare registers, the sums are scaled once, rather than each weight."""
+
+    def __init__(self, tile: Tile, totals: Sequence[Var], decoders: Sequence[Decoder]) -> None:
+        super().__init__(tile, totals, decoders)
+        height = len(totals) // tile.vectors
+        self.scales_last = 2 * height <= tile.rows
+        if self.scales_last:
+            self.sums = _zeros(decoders[0].k, tile, height, F32)
+
+    def step(self, rows: Sequence[Ptr], weights: Ptr, number: Int) -> None:
+        for field in range(self.tile.arithmetic.group):
+            pairs = zip(self.decoders, self._load(weights), strict=True)
+            columns = [(decoder, decoder.unscaled(words, number, field)) for decoder, words in pairs]
+            self._add(rows, field, [w if self.scales_last else w * decoder.scale for decoder, w in columns])
+
+    def finish(self, ends: Sequence[Ptr]) -> None:
+        for at, total in enumerate(self.totals if self.scales_last else ()):
+            total.set(fma(self.sums[at].get(), self.decoders[at % self.tile.vectors].scale, total.get()))
 
 
-def _unpack(words: Val, bits: int, field: int) -> Val:
-    """One signed field of each word, as a float."""
-    k = words.k
-    if bits == 4 and words.ty.lanes == 16 and "avx512f" in k.target.features:
-        table = k.vector([*range(8), *range(-8, 0)], F32)  # the lookup reads only the low four bits
-        return k.call("llvm.x86.avx512.permvar.sf.512", table.ty, table, words >> bits * field)
-    return (words << 32 - bits * (field + 1) >> 32 - bits).to(F32)
+class _RoundedTap(_Tap):
+    """Bytes times compressed weights, summed exactly and then scaled."""
 
+    def __init__(self, tile: Tile, totals: Sequence[Var], decoders: Sequence[Decoder]) -> None:
+        super().__init__(tile, totals, decoders)
+        self.sums = _zeros(decoders[0].k, tile, len(totals) // tile.vectors, I32)
 
-def _multiply_add(k: Function, arithmetic: Arithmetic, left: Val, right: Val, total: Val) -> Val:
-    bits = 32 * total.ty.lanes
-    if arithmetic == BF16_PAIRS:
-        # LLVM upgrades this older signature, which spares the vocabulary a bfloat type.
-        return k.call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", total.ty, total, right, left)
-    if arithmetic == BYTE_QUADS:
-        return k.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.ty, total, left.bits_as(I8), right.bits_as(I8))
-    if arithmetic == SIGNED_QUADS:
-        return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.ty, total, left.bits_as(I8), right.bits_as(I8))
-    if arithmetic != SHORT_PAIRS:
-        return fma(left, right, total)
-    if (extension := _PAIR_PRODUCTS.get(bits)) and extension[0] in k.target.features:
-        return total + k.call(extension[1], total.ty, left.bits_as(I16), right.bits_as(I16))
-    return total + (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
+    def step(self, rows: Sequence[Ptr], weights: Ptr, number: Int) -> None:
+        if self.tile.arithmetic.group == 4:
+            return super().step(rows, weights, number)
+        for half in range(2):
+            self._add(rows, half, [words >> 4 * half & 0x0F0F0F0F for words in self._load(weights)])
+
+    def finish(self, ends: Sequence[Ptr]) -> None:
+        for at, total in enumerate(self.totals):
+            trailer, decoder = ends[at // self.tile.vectors].of(F32), self.decoders[at % self.tile.vectors]
+            correction = trailer[1] if self.tile.arithmetic.header == 1 else trailer[1] * decoder.offset
+            total.set(fma(fma(self.sums[at].get().to(F32), trailer[0], correction), decoder.scale, total.get()))

@@ -82,7 +82,7 @@ def _transform(k: Function, line: _Line, p: Winograd, table: Ptr, output: Ptr, s
     shape = "_".join(f"{t.outputs}x{t.taps}" for t in p.transforms)
     name = f"winograd{line.__name__}_{shape}{'_masked' if channels % lanes else ''}"
     arguments = table.address, output.address, k.int(stride), k.int(channels)
-    k.call_void(k.module.shared(name, None, [x.ty for x in arguments], body), *arguments)
+    k.call_shared(name, body, *arguments)
 
 
 class _Patches:

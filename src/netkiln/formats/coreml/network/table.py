@@ -12,6 +12,7 @@ from netkiln.formats.coreml.schema import Message
 from netkiln.formats.coreml.tensors import unpack
 from netkiln.formats.table import Results
 from netkiln.ir import Value
+from netkiln.ops.quantization import Dequantize
 from netkiln.ops.shapes import along
 
 LAYERS: dict[str, Callable[..., Results]] = {}
@@ -54,9 +55,18 @@ def weights(stored: Message, *shape: int, channel_axis: int = 0) -> Value:
         return values.astype(ir.F32)
     if scheme.HasField("lookupTableQuantization"):
         return ir.take(floats(scheme.lookupTableQuantization.floatValue), values)
-    linear = scheme.linearQuantization
-    scale, bias = (along(channel_axis, values.rank, floats(y)) for y in (linear.scale, linear.bias or [0]))
-    return values.astype(ir.F32) * scale + bias
+    is_nibble = array.dtype == np.uint8 and scheme.numberOfBits <= 4
+    return _linear(values.astype(ir.dtypes.U4) if is_nibble else values, scheme.linearQuantization, channel_axis)
+
+
+def _linear(q: Value, linear: Message, axis: int) -> Value:
+    """`q * scale + bias` as a Dequantize, so that q stays packed. A channel without a scale is its bias alone."""
+    scale, bias = np.broadcast_arrays(np.array(linear.scale, "f4"), np.array(linear.bias or [0], "f4"))
+    with np.errstate(all="ignore"):
+        is_flat = ~np.isfinite(bias / scale) & np.isfinite(scale)
+    if is_flat.any():
+        q, scale = ir.where(along(axis, q.rank, ir.constant(is_flat)), 0, q), np.where(is_flat, 1, scale)
+    return Dequantize(axis)(q, scale, -bias / scale)
 
 
 def bias_of(p: Message, channels: int) -> Value | None:

@@ -12,7 +12,7 @@ from netkiln.formats.coreml.schema import IOS17, IOS18
 from netkiln.formats.coreml.table import Ints, Values, reads, writes
 from netkiln.formats.coreml.tensors import SPELLINGS, unpack
 from netkiln.ir import Array, Shape, Value
-from netkiln.ops.quantization import BYTES, Dequantize, Quantize, scaled
+from netkiln.ops.quantization import BYTES, Dequantize, Quantize
 
 if TYPE_CHECKING:
     from netkiln.formats.coreml.emitter import Emitter, Var
@@ -72,10 +72,10 @@ def _blockwise(data: Value, scale: Value, offset: Value | None = None) -> Value:
     blocked = [axis for axis, size in enumerate(scale.shape) if size != data.shape[axis]]
     if len(varying) <= 1 and not set(varying) & set(blocked):
         return Dequantize(varying[0] if varying else None)(data, *(y.reshape(y.size) for y in parameters))
-    if len(blocked) == 1:
-        (axis,) = blocked
-        return Dequantize(axis, int(data.shape[axis] // scale.shape[axis]))(data, *parameters)
-    return scaled(data, *(_over_blocks(y, data.shape) for y in parameters))
+    axis = max(blocked, key=lambda at: int(scale.shape[at]), default=0)
+    shape = ir.with_size(data.shape, axis, scale.shape[axis])
+    op = Dequantize(axis, int(data.shape[axis] // scale.shape[axis]))
+    return op(data, *(_over_blocks(y, shape) for y in parameters))
 
 
 @reads("constexpr_lut_to_dense", until=IOS17)

@@ -1,0 +1,105 @@
+"""Turns the codes of compressed weights into floats."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from netkiln.backends.cpu.emit import Function
+from netkiln.backends.cpu.values import F32, I32, U8, Int, Ptr, Val, select
+from netkiln.ir.dtypes import bit_width
+from netkiln.plan.tiles import MAX_SPAN, Tile, field_shift
+
+STREAM_DISTANCE = 4096
+"""How far ahead weights are fetched when they are used as fast as memory gives them."""
+
+_MAX_PERMUTES = 8
+
+
+class Decoder:
+    """Reads one vector of columns of one tap, whose header is at the given place."""
+
+    def __init__(self, tile: Tile, header: Ptr, palette: Ptr | None) -> None:
+        self.k, self.tile, self.header = header.address.k, tile, header.of(F32)
+        self.palette: Ptr | None = palette
+        self.bits: int = bit_width(tile.arithmetic.right)
+        self.span = tile.arithmetic.span
+        permuted = _permuted_at_once(self.k)
+        self.is_in_registers = 0 < self.span <= min(permuted * _MAX_PERMUTES, MAX_SPAN)
+        if palette is None:
+            return
+        offsets = (self.header + tile.columns).of(I32)
+        self.starts: Val = offsets.load(tile.lanes)
+        if self.is_in_registers:
+            self.palette, self.starts = palette + offsets[0], self.starts - offsets[0]
+
+    @property
+    def scale(self) -> Val:
+        return self.header.load(self.tile.lanes)
+
+    @property
+    def offset(self) -> Val:
+        return (self.header + self.tile.columns).load(self.tile.lanes)
+
+    def unscaled(self, words: Val, step: Int, field: int) -> Val:
+        """The weights that one field of a step's words stands for, but for their scale."""
+        if self.palette is None:
+            integers = _signed_field(words, self.bits, field_shift(field))
+            return integers if self.tile.arithmetic.header == 1 else integers + self.offset
+        codes, lanes, arithmetic = words >> field_shift(field), self.tile.lanes, self.tile.arithmetic
+        palette = self.palette + (step * arithmetic.group + field) * arithmetic.palette_stride
+        if not self.is_in_registers:
+            return (palette + ((codes & 2**self.bits - 1) + self.starts)).load()
+        if self.span > 16:  # otherwise the columns share one palette, and a permutation ignores the higher bits
+            codes = (codes & 2**self.bits - 1) + self.starts
+        return _look_up([(palette + at).load(lanes) for at in range(0, self.span, lanes)], codes)
+
+
+def decoders(tile: Tile, header: Ptr, palette: Ptr | None) -> list[Decoder]:
+    return [Decoder(tile, header.of(F32) + at * tile.lanes, palette) for at in range(tile.vectors)]
+
+
+def _permuted_at_once(k: Function) -> int:
+    """Among how many floats one instruction lets each lane choose."""
+    needs, count = {16: ("avx512f", 32), 8: ("avx2", 8)}.get(k.target.lanes, ("", 0))
+    return count if needs in k.target.features else 0
+
+
+def _look_up(table: Sequence[Val], indices: Val) -> Val:
+    """Each lane's choice from a table that fills a power of two of vectors. An index's higher bits are ignored."""
+    k, ty, half = indices.k, table[0].ty, len(table) // 2
+    if len(table) == 1:
+        return k.call(
+            "llvm.x86.avx512.permvar.sf.512" if ty.lanes == 16 else "llvm.x86.avx2.permps", ty, *table, indices
+        )
+    if len(table) == 2 and ty.lanes == 16:
+        return k.call("llvm.x86.avx512.vpermi2var.ps.512", ty, table[0], indices, table[1])
+    return select(indices & half * ty.lanes != 0, _look_up(table[half:], indices), _look_up(table[:half], indices))
+
+
+def _signed_field(words: Val, bits: int, shift: int) -> Val:
+    if bits == 4 and _permuted_at_once(words.k) >= 16:
+        return _look_up([words.k.vector([*range(8), *range(-8, 0)], F32)], words >> shift)
+    return (words << 32 - bits - shift >> 32 - bits).to(F32)
+
+
+def decode_slab(k: Function, tile: Tile, panel: Ptr, taps: Int, steps: Int, palette: Ptr | None, floats: Ptr) -> None:
+    """Write some taps of a compressed panel out as a plain one."""
+    group = tile.arithmetic.group
+
+    def body(f: Function) -> None:
+        source, tap_count, step_count, colours, destination = f.parameters
+        with f.loop(tap_count) as tap:
+            header = Ptr(source, U8) + tap * (step_count * tile.step_bytes + tile.header_bytes)
+            columns = decoders(tile, header, palette and Ptr(colours, F32))
+            with f.loop(step_count) as step:
+                words = (header + tile.header_bytes).of(I32) + step * tile.columns
+                rows = Ptr(destination, F32) + (tap * step_count + step) * (group * tile.columns)
+                for at, decoder in enumerate(columns):
+                    own, scale = (words + at * tile.lanes).load(tile.lanes), decoder.scale
+                    ((words + at * tile.lanes).of(U8) + STREAM_DISTANCE).prefetch(2)
+                    weights = [decoder.unscaled(own, step, field) * scale for field in range(group)]
+                    for field, weight in enumerate(weights):
+                        (rows + (field * tile.columns + at * tile.lanes)).store(weight)
+
+    arguments = panel.address, k.int(taps), k.int(steps), (palette or panel).address, floats.address
+    k.call_shared(f"decode_{tile.name}", body, *arguments)
