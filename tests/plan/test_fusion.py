@@ -5,6 +5,7 @@ from support.compiled import assert_agrees, kernel_kinds, launches, trace
 import netkiln
 from netkiln import ir
 from netkiln.ops.normalization import LayerNorm, Softmax
+from netkiln.ops.pooling import MaxPool
 
 SIZES = [{"n": 1, "m": 1}, {"n": 5, "m": 37}, {"n": 0, "m": 3}, {"n": 70, "m": 300}]
 
@@ -77,3 +78,10 @@ def test_an_index_out_of_range_is_an_error(shape):
     model = netkiln.compile(trace(lambda x, at: ir.take(x, at, shape[0] > 4), x=shape, at=(ir.I64, (3,))))
     with pytest.raises(netkiln.Error, match="out of range"):
         model.run({"x": np.zeros(shape, np.float32), "at": np.array([0, -5, 1])})
+
+
+@pytest.mark.parametrize("dtype", [ir.BF16, ir.dtypes.BY_NAME["f8e4m3fnuz"]])
+def test_a_store_of_one_narrowed_lane_touches_nothing_else(dtype, monkeypatch):
+    monkeypatch.setenv("NETKILN_GUARD", "end")
+    pool = MaxPool((2,), (1,), (1,), ((0, 0),))
+    assert_agrees(trace(lambda x: pool(x).astype(dtype), x=(1, 1, "n")), {"n": 33})

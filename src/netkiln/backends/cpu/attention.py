@@ -49,7 +49,7 @@ def _transpose(k: Function, table: Ptr, block: Ptr, width: int, size: int, facto
         addresses, columns, scales = (Ptr(x, ty) for x, ty in zip(f.parameters, (I64, F32, F32), strict=False))
         stride = f.parameters[3]
         with f.loop(0, stride, lanes) as column, f.loop(0, size, lanes) as start:
-            mask = f.vector(range(lanes), I64) < size - start if size % lanes else None
+            mask = f.first_lanes(size - start, lanes) if size % lanes else None
             rows = [Ptr(addresses[column + lane].to(ADDRESS), F32) + start for lane in range(lanes)]
             lines = [columns + ((start + lane) * stride + column) for lane in range(lanes)]
             scale = (scales + column).load(lanes)
@@ -142,7 +142,7 @@ class _Block:
         if self.p.views[slot].strides[-1] != 1:
             return by_register(lambda at: (row + at.to(I64) * query_stride).load(), lanes, k.int(self.numbers))
         *whole, last = (self.first + at for at in range(0, self.width, lanes))
-        live = k.vector(range(lanes), I32) < k.int(self.count - last).to(I32)
+        live = k.first_lanes(self.count - last, lanes)
         remainder = select(live, (row + last).load(lanes, live), row[self.count - 1])
         return joined([*((row + at).load(lanes) for at in whole), remainder])
 

@@ -19,16 +19,15 @@ class Decoder:
     """Reads one vector of columns of one tap, whose header is at the given place."""
 
     def __init__(self, tile: Tile, header: Ptr, palette: Ptr | None) -> None:
-        self.k, self.tile, self.header = header.address.k, tile, header.of(F32)
-        self.palette: Ptr | None = palette
-        self.bits: int = bit_width(tile.arithmetic.right)
+        self.k, self.tile, self.header, self.palette = header.address.k, tile, header.of(F32), palette
+        self.bits = bit_width(tile.arithmetic.right)
         self.span = tile.arithmetic.span
         permuted = _permuted_at_once(self.k)
         self.is_in_registers = 0 < self.span <= min(permuted * _MAX_PERMUTES, MAX_SPAN)
         if palette is None:
             return
         offsets = (self.header + tile.columns).of(I32)
-        self.starts: Val = offsets.load(tile.lanes)
+        self.starts = offsets.load(tile.lanes)
         if self.is_in_registers:
             self.palette, self.starts = palette + offsets[0], self.starts - offsets[0]
 
@@ -48,9 +47,9 @@ class Decoder:
         codes, lanes, arithmetic = words >> field_shift(field), self.tile.lanes, self.tile.arithmetic
         palette = self.palette + (step * arithmetic.group + field) * arithmetic.palette_stride
         if not self.is_in_registers:
-            return (palette + ((codes & 2**self.bits - 1) + self.starts)).load()
+            return (palette + ((codes & (1 << self.bits) - 1) + self.starts)).load()
         if self.span > 16:  # otherwise the columns share one palette, and a permutation ignores the higher bits
-            codes = (codes & 2**self.bits - 1) + self.starts
+            codes = (codes & (1 << self.bits) - 1) + self.starts
         return _look_up([(palette + at).load(lanes) for at in range(0, self.span, lanes)], codes)
 
 

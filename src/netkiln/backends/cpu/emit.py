@@ -6,7 +6,7 @@ import builtins
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from netkiln.backends.cpu.values import ADDRESS, BIT, I64, Int, Number, Ptr, Truth, Ty, Val, literal
+from netkiln.backends.cpu.values import ADDRESS, BIT, I32, I64, Int, Number, Ptr, Truth, Ty, Val, least, literal
 from netkiln.plan.target import Target
 
 
@@ -96,6 +96,14 @@ class Function:
     def vector(self, numbers: Sequence[float], element: Ty) -> Val:
         items = ", ".join(f"{element} {literal(number, element)}" for number in numbers)
         return Val(self, element.times(len(numbers)), f"<{items}>")
+
+    def first_lanes(self, count: Int, lanes: builtins.int) -> Val:
+        """A mask of so many lanes, which must be at least one."""
+        live = self.int(least(count, lanes)).to(I32)
+        if "avx512f" in self.target.features:
+            # If LLVM sees that a narrowing store has one live lane, it stores that lane at its old width.
+            live = self.op(I32, f'call i32 asm "", "=r,0"({live}) nounwind memory(none)')
+        return self.vector(range(lanes), I32) < live
 
     def address_of(self, name: str) -> Val:
         return Val(self, ADDRESS, f"@{name}")

@@ -14,7 +14,7 @@ import numpy as np
 from netkiln import ir
 from netkiln.backends.cpu import scalar
 from netkiln.backends.cpu.emit import Function
-from netkiln.backends.cpu.values import ADDRESS, I32, I64, U64, Int, Ptr, Ty, Val, least, most, quotient, select
+from netkiln.backends.cpu.values import ADDRESS, I64, U64, Int, Ptr, Ty, Val, least, most, quotient, select
 from netkiln.ir import dims
 from netkiln.plan import terms
 from netkiln.plan.loops import is_streaming
@@ -71,10 +71,13 @@ class Evaluator:
             with k.loop(start, end, lanes) as at, self.scope({var: at}), self.lanes(var, None):
                 yield
         if not whole:
-            with k.loop(start if k.target.has_masks else end, stop, lanes) as at, self.scope({var: at}):
-                mask = k.vector(range(lanes), I32) < k.int(least(stop - at, lanes)).to(I32)
-                with self.lanes(var, mask):
-                    yield
+            first = start if k.target.has_masks else end
+            with (
+                k.loop(first, stop, lanes) as at,
+                self.scope({var: at}),
+                self.lanes(var, k.first_lanes(stop - at, lanes)),
+            ):
+                yield
         self.width = outer
 
     def dim(self, dim: ir.Dim) -> Int:

@@ -69,7 +69,7 @@ def _transform(k: Function, line: _Line, p: Winograd, table: Ptr, output: Ptr, s
     def body(f: Function) -> None:
         addresses, results, apart, count = f.parameters
         with f.loop(0, count, lanes) as channel:
-            mask = f.vector(range(lanes), I64) < count - channel if channels % lanes else None
+            mask = f.first_lanes(count - channel, lanes) if channels % lanes else None
             cursor = Ptr(results, F32) + channel
 
             def load(at: int) -> Val:
