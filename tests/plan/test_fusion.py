@@ -85,3 +85,10 @@ def test_a_store_of_one_narrowed_lane_touches_nothing_else(dtype, monkeypatch):
     monkeypatch.setenv("NETKILN_GUARD", "end")
     pool = MaxPool((2,), (1,), (1,), ((0, 0),))
     assert_agrees(trace(lambda x: pool(x).astype(dtype), x=(1, 1, "n")), {"n": 33})
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3_000_001,), 0), ((1_000_001, 3), 0), ((2, 1_000_001), 1)])
+def test_a_long_sum_keeps_its_accuracy(shape, axis):
+    x = np.full(shape, 0.1, np.float32)
+    total = netkiln.compile(trace(lambda x: x.sum(axis), x=shape)).run({"x": x})["y0"]
+    np.testing.assert_allclose(total, x.sum(axis, np.float64), rtol=3e-5)

@@ -49,7 +49,7 @@ def _escaped(content: bytes) -> str:
     return "\\" + content.hex("\\") if content else ""
 
 
-class Var:
+class Variable:
     """A slot in the entry block, which LLVM turns into a register."""
 
     def __init__(self, slot: Val, ty: Ty) -> None:
@@ -108,10 +108,10 @@ class Function:
     def address_of(self, name: str) -> Val:
         return Val(self, ADDRESS, f"@{name}")
 
-    def var(self, initial: Val | builtins.int) -> Var:
+    def var(self, initial: Val | builtins.int) -> Variable:
         """A variable, set at this point. A Python integer makes an int64."""
         value = self.int(initial)
-        variable = Var(self.stack(value.ty, 1).address, value.ty)
+        variable = Variable(self.stack(value.ty, 1).address, value.ty)
         variable.set(value)
         return variable
 

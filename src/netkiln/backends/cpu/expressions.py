@@ -13,13 +13,16 @@ import numpy as np
 
 from netkiln import ir
 from netkiln.backends.cpu import scalar
-from netkiln.backends.cpu.emit import Function
+from netkiln.backends.cpu.emit import Function, Variable
 from netkiln.backends.cpu.values import ADDRESS, I64, U64, Int, Ptr, Ty, Val, least, most, quotient, select
 from netkiln.ir import dims
 from netkiln.plan import terms
 from netkiln.plan.loops import is_streaming
 from netkiln.plan.serial import combining_map
 from netkiln.plan.terms import Index, Scalar, Store, Term, Var
+
+_STEPS_PER_PARTIAL_SUM = 512
+"""Rounding grows with the number of terms that meet one total, so a long sum is a sum of shorter ones."""
 
 
 class Evaluator:
@@ -213,25 +216,40 @@ class Evaluator:
     def _reduce(self, term: terms.Reduced) -> Val:
         k, dtype = self.k, term.dtype
         op, start = combining_map(term.kind, dtype), self.literal(ir.identity_of(term.kind, dtype), dtype)
+        if not term.over:
+            return scalar.apply_map(op, [dtype, dtype], [start, self.value(term.body)])
+        *outer, last = term.over
         across = self._varies(term)
-        along = not across and bool(term.over) and is_streaming(term.body, term.over[-1])
-        total = k.var(start.splat(self.width if across else k.target.lanes if along else 1))
+        along = not across and is_streaming(term.body, last)
+        start = start.splat(self.width if across else k.target.lanes if along else 1)
+        stretch = _STEPS_PER_PARTIAL_SUM * (k.target.lanes if along else 1)
+        is_long = math.prod(dims.high(var.extent) for var in term.over) > stretch
 
         def combine(a: Val, b: Val) -> Val:
             return scalar.apply_map(op, [dtype, dtype], [a, b])
 
+        def add_range(total: Variable, first: Int, stop: Int) -> None:
+            if not along:
+                with k.loop(first, stop) as at, self.scope({last: at}):
+                    total.set(combine(total.get(), self.value(term.body)))
+                return
+            for _ in self.vector_loop(last, first, stop, last.extent % k.target.lanes == 0):
+                element = self.value(term.body)
+                total.set(combine(total.get(), element if self.mask is None else select(self.mask, element, start)))
+
+        total = k.var(start)
         with ExitStack() as nest:
             nest.enter_context(self.lanes(self.vector, self.mask) if across else self.lanes(None, None))
-            for var in term.over[: len(term.over) - along]:
+            for var in outer:
                 self.hoist(term.body, not term.may_be_empty)
                 nest.enter_context(self.scope({var: nest.enter_context(k.loop(self.dim(var.extent)))}))
-            if along:
-                self.hoist(term.body, not term.may_be_empty)
-                for _ in self.vector_loop(term.over[-1], 0, self.dim(term.over[-1].extent)):
-                    element = self.value(term.body)
-                    total.set(combine(total.get(), element if self.mask is None else select(self.mask, element, start)))
+            self.hoist(term.body, not term.may_be_empty)
+            if is_long and term.kind == "sum" and dtype in ir.FLOATS:
+                with k.loop(0, self.dim(last.extent), stretch) as first:
+                    add_range(partial := k.var(start), first, least(first + stretch, self.dim(last.extent)))
+                    total.set(total.get() + partial.get())
             else:
-                total.set(combine(total.get(), self.value(term.body)))
+                add_range(total, 0, self.dim(last.extent))
         result = total.get()
         while along and (half := result.ty.lanes // 2):
             parts = [result.shuffle(range(at, at + half)) if half > 1 else result.lane(at) for at in (0, half)]

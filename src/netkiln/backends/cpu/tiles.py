@@ -9,7 +9,7 @@ from netkiln import ir
 from netkiln.backends.cpu import scalar
 from netkiln.backends.cpu.codes import STREAM_DISTANCE, Decoder, decoders
 from netkiln.backends.cpu.dots import multiply_add
-from netkiln.backends.cpu.emit import Function, Var
+from netkiln.backends.cpu.emit import Function, Variable
 from netkiln.backends.cpu.values import ADDRESS, F32, I8, I16, I32, I64, U8, Int, Ptr, Truth, Ty, Val, fma
 from netkiln.plan.tiles import MAX_ROWS, SHORT_PAIRS, Tile
 
@@ -65,11 +65,11 @@ def multiply_tile(k: Function, tile: Tile, rows: Int, operands: Operands, sums: 
     k.call_shared(name, body, *arguments, *([o.palette.address] if o.palette else []))
 
 
-def _zeros(k: Function, tile: Tile, height: int, element: Ty) -> list[Var]:
+def _zeros(k: Function, tile: Tile, height: int, element: Ty) -> list[Variable]:
     return [k.var(k.const(0, element.times(tile.lanes))) for _ in range(height * tile.vectors)]
 
 
-def _accumulate(k: Function, tile: Tile, totals: Sequence[Var], operands: Operands, unroll: int) -> None:
+def _accumulate(k: Function, tile: Tile, totals: Sequence[Variable], operands: Operands, unroll: int) -> None:
     """Add the product to the totals, which lie row after row."""
     height, steps = len(totals) // tile.vectors, operands.steps
     panel, ahead = k.var(operands.panel.address), k.var((operands.ahead or operands.panel).address)
@@ -100,7 +100,7 @@ def _is_short(tile: Tile, steps: Int) -> bool:
     return isinstance(steps, int) and 0 < steps <= _SHORT_TAP and not tile.header_bytes
 
 
-def _fetch_ahead(tile: Tile, height: int, weights: Ptr, ahead: Var, stride: Int) -> None:
+def _fetch_ahead(tile: Tile, height: int, weights: Ptr, ahead: Variable, stride: Int) -> None:
     if height == 1:
         # So few rows use the weights as fast as memory gives them, so it is this very stream that must run ahead.
         for line in range(0, tile.step_bytes + tile.header_bytes, LINE):
@@ -116,7 +116,7 @@ def _fetch_ahead(tile: Tile, height: int, weights: Ptr, ahead: Var, stride: Int)
 class _Tap:
     """Adds one tap of plain weights to the totals."""
 
-    def __init__(self, tile: Tile, totals: Sequence[Var], decoders: Sequence[Decoder]) -> None:
+    def __init__(self, tile: Tile, totals: Sequence[Variable], decoders: Sequence[Decoder]) -> None:
         self.tile, self.totals, self.decoders = tile, totals, decoders
         self.sums = totals
 
@@ -148,7 +148,7 @@ class _Tap:
 class _CodedTap(_Tap):
     """Floats times compressed weights. Given spare registers, the sums are scaled once, rather than each weight."""
 
-    def __init__(self, tile: Tile, totals: Sequence[Var], decoders: Sequence[Decoder]) -> None:
+    def __init__(self, tile: Tile, totals: Sequence[Variable], decoders: Sequence[Decoder]) -> None:
         super().__init__(tile, totals, decoders)
         height = len(totals) // tile.vectors
         self.scales_last = 2 * height <= tile.rows
@@ -169,7 +169,7 @@ class _CodedTap(_Tap):
 class _RoundedTap(_Tap):
     """Bytes times compressed weights, summed exactly and then scaled."""
 
-    def __init__(self, tile: Tile, totals: Sequence[Var], decoders: Sequence[Decoder]) -> None:
+    def __init__(self, tile: Tile, totals: Sequence[Variable], decoders: Sequence[Decoder]) -> None:
         super().__init__(tile, totals, decoders)
         self.sums = _zeros(decoders[0].k, tile, len(totals) // tile.vectors, I32)
 
