@@ -4,7 +4,9 @@ import re
 
 import numpy as np
 import pytest
+import tract
 from support.nnef_models import TRACT, assert_agree, by_khronos, by_netkiln, by_tract, floats, write_model
+from support.onnx_cases import node_case
 
 import netkiln
 from netkiln import errors
@@ -100,6 +102,11 @@ IN_TRACT = [
     "y = tract_core_broadcast(c, shape = [2, 3, 4]);",
     "y = tract_core_downsample(x, axis = 3, stride = 2, modulo = 1);",
     "y = slice(x, axes = [3], begin = [1], end = [0], stride = [-2]);",
+    "(v, y) = max_pool_with_index(x, size = [1, 1, 2, 3], stride = [1, 1, 2, 2], border = 'ignore');",
+    "y = tract_core_stft(reshape(x, shape = [3, 40, 2]), axis = 1, frame = 8, stride = 3, window = [0.5, 1.0, 2.0]);",
+    "y = tract_core_stft(w, axis = 0, frame = 4, stride = 1);",
+    "y = tract_onnx_non_max_suppression(unsqueeze(m, axes = [0]), [[[0.5, 0.75, 0.25]]],"
+    " tract_core_cast(0, to = 'i64'), 0.25, 0.375, center_point_box = 0);",
     "y = tract_core_dyn_slice(x, start = 1, end = 3, len = 2, axis = 2);",
     "y = tract_core_einsum([m, c], expr = 'mk,ak->bm', acc = 'f32');",
     "y = max_pool(x, size = [1, 1, 3, 3], border = 'constant');",
@@ -183,6 +190,38 @@ def test_quantised_product_in_tract(tmp_path):
     w = np.frombuffer((model / "w.dat").read_bytes()[128:], np.uint8).reshape(4, 5)
     want = np.clip(np.round(x * 0.0625 @ ((w - 128.0) * 0.03125) / 0.37) + 100, 0, 255).astype(np.uint8)
     assert_agree(by_netkiln(model, {"x": x}), [want])
+
+
+def test_codes_of_a_range_are_signed_in_tract(tmp_path):
+    body = "w = variable(shape = [3], label = 'w'); real = tract_core_cast(w, to = 'f32'); y = add(x, real);"
+    model = write_model(tmp_path, body, inputs := {"x": floats(3)}, TRACT, w=np.int8([-128, 0, 127]))
+    (model / "graph.quant").write_text('"w": linear_quantize(max = 5.0, min = -0.25, bits = 8);')
+    assert_agree(by_netkiln(model, inputs), by_tract(model, inputs))
+
+
+@pytest.mark.parametrize(
+    "name", ["convinteger_with_padding", "matmulinteger", "qlinearconv", "qlinearmatmul_3D_int8_float32"]
+)
+def test_integer_products_that_tract_writes(name, tmp_path):
+    case = node_case(f"test_{name}")
+    tract.nnef().write_model_to_dir(tract.onnx().load(str(case.path)).into_model(), str(tmp_path / "m"))
+    assert_agree(by_netkiln(tmp_path / "m", case.inputs), list(case.outputs.values()))
+
+
+def test_the_scales_of_a_bias_run_along_its_channels(tmp_path):
+    body = "b = variable(shape = [1, 2], label = 'b'); y = x + b;"
+    model = write_model(tmp_path, body, inputs := {"x": np.zeros((2, 2), np.float32)}, b=np.int32([[3, 5]]))
+    entry = '"b": zero_point_linear_quantize(zero_point = 1, scale = {}, bits = 32, signed = true, symmetric = false);'
+    (model / "graph.quant").write_text(entry.format([0.5, 2.0]))
+    assert_agree(by_netkiln(model, inputs), [np.float32([[1, 8], [1, 8]])])
+    (model / "graph.quant").write_text(entry.format([[0.5], [2.0]]))
+    with pytest.raises(errors.ModelError, match="do not suit"):
+        netkiln.load(model)
+
+
+def test_a_scalar_variable_is_float32_whatever_its_file_holds(tmp_path):
+    model = write_model(tmp_path, "w = variable(shape = [3], label = 'w'); y = x * w;", {"x": floats(3)}, w=np.ones(3))
+    assert_agree(by_netkiln(model, {"x": floats(3)}), [floats(3)])
 
 
 def test_weights_quantised_by_range_per_channel(tmp_path):

@@ -65,6 +65,9 @@ DOUBLING = "y = f(x, n = n - 1) + f(x, n = n - 1) if n > 0 else x;"
         ("", "y = relu(x)", r'line 7: expected ";"'),
         ("", "y = relu(x, 'a);", "line 6: a string is not closed"),
         ("", "y = relu(z);", r'node "y" \(relu\): "z" is not defined'),
+        ("", "a = relu(y); y = relu(a);", '"y" is not defined'),
+        ("", "y = relu(external(shape = [2]));", "external must be a whole statement"),
+        ("", "y = concat(copy_n(x, times = 20000), axis = 0);", "the limit is 10000"),
         ("", "z = x;", 'does not assign its result "y"'),
         ("", "y = softmax(x, axis = 1);", 'cannot take the argument "axis"'),
         ("", "y = softmax(x, axes = 'a');", "\"axes\" of softmax: 'a' is not an array"),
@@ -80,6 +83,11 @@ DOUBLING = "y = f(x, n = n - 1) + f(x, n = n - 1) if n > 0 else x;"
         ("", "y = constant(shape = [100000000000, 100000000000], value = [0.0]);", "too large"),
         (TRACT + "extension tract_symbol S;", "y = reshape(x, shape = [S]);", "unknown size S"),
         (fragment("y = f(x);"), "y = f(x);", "nest more than"),
+        (
+            fragment("y = h(x);") + "fragment h(x: tensor<scalar>) -> (y: tensor<scalar>) { y = f(x); }",
+            "y = f(x);",
+            "nest more than",
+        ),
         (fragment(DOUBLING, ", n: integer"), "y = f(x, n = 40);", "steps to expand"),
     ],
     ids=lambda text: text[:24],
@@ -88,3 +96,14 @@ def test_bad_text_is_refused_with_its_cause(heading, body, message, tmp_path, mo
     monkeypatch.setattr(evaluator, "BASE_STEPS", 20_000)
     with pytest.raises(netkiln.Error, match=message):
         netkiln.load(write_model(tmp_path, body, INPUTS, heading))
+
+
+def test_the_entries_of_graph_quant_share_the_limit_on_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluator, "BASE_STEPS", 20_000)
+    names = [f"w{at}" for at in range(50)]
+    body = "".join(f"{name} = variable(shape = [1], label = 'w');" for name in names) + "y = x;"
+    model = write_model(tmp_path, body, INPUTS, w=np.uint8([1]))
+    entry = ": linear_quantize(min = 0.0, max = scalar(length_of([0] * 5000)), bits = 8);"
+    (model / "graph.quant").write_text("".join(name + entry for name in names))
+    with pytest.raises(errors.ModelError, match="steps to expand"):
+        netkiln.load(model)

@@ -121,20 +121,18 @@ class Emitter:
                 )
             return self.names[dim]
         if isinstance(dim, dims.Polynomial):
-            factors = ([factor] * (factor != 1 or not monomial) + [*monomial] for monomial, factor in dim.items)
-            return f"({' + '.join(' * '.join(map(self._dim, term)) for term in factors)})"
+            terms: list[ir.Shape] = [atoms if n == 1 and atoms else (n, *atoms) for atoms, n in dim.items]
+            return f"({' + '.join(' * '.join(map(self._dim, term)) for term in terms)})"
         if not isinstance(dim, dims.Applied):
             return str(dim)
         a, b, *others = map(self._dim, dim.args)
         if dim.function == "floordiv":
             return f"({a} / {b})"
         for other in (b, *others):
-            # A broadcast is the greater size, or 0 if either is.
-            a = (
-                f"(max({a}, {other}) * min(1, min({a}, {other})))"
-                if dim.function == "broadcast"
-                else f"{dim.function}({a}, {other})"
-            )
+            if dim.function == "broadcast":  # the greater size, or 0 if either is
+                a = f"(max({a}, {other}) * min(1, min({a}, {other})))"
+            else:
+                a = f"{dim.function}({a}, {other})"
         return a
 
     def _constant(self, value: Value) -> str:
@@ -142,18 +140,18 @@ class Emitter:
         self.require_type(value.type)
         if array.dtype == F32 and not array.ndim and np.isfinite(array):
             return self.spell(float(array))
-        if array.dtype == I64 and not self.tract and not np.array_equal(array, array := array.astype(I32)):
-            raise UnsupportedError("Khronos' NNEF has no integers beyond 32 bits")
+        if array.dtype == I64:
+            narrow = array.astype(I32)
+            fits = np.array_equal(array, narrow)
+            if self.tract and fits and array.ndim < 2 and 0 < array.size <= _MAX_INLINE:
+                return self.assign(self.cast(array.tolist(), I64), self.fresh(hint)).text
+            if not (self.tract or fits):
+                raise UnsupportedError("Khronos' NNEF has no integers beyond 32 bits")
+            array = array if self.tract else narrow
         name = self.fresh(hint)
-        fits = (
-            array.dtype == I64 and array.ndim < 2 and 0 < array.size <= _MAX_INLINE and abs(array * 1.0).max() < 2**31
-        )
-        if self.tract and fits:
-            return self.assign(self.call("tract_core_cast", array.tolist(), to="i64"), name).text
         self.variables[name] = array
-        return self.assign(
-            self.call(f"variable<{type_name(array.dtype)}>", shape=[*array.shape], label=name), name
-        ).text
+        variable = self.call(f"variable<{type_name(array.dtype)}>", shape=[*array.shape], label=name)
+        return self.assign(variable, name).text
 
     def require_type(self, type: ir.Type) -> None:
         if isinstance(type, ir.UnknownType):
@@ -164,11 +162,9 @@ class Emitter:
             raise UnsupportedError(f"strict NNEF needs fixed sizes above 0, not {type}")
 
     def cast(self, x: object, dtype: DType) -> Call:
-        return (
-            self.call("tract_core_cast", x, to=NAMES[dtype])
-            if self.tract
-            else self.call(f"cast<{type_name(dtype)}>", x)
-        )
+        if self.tract:
+            return self.call("tract_core_cast", x, to=NAMES[dtype])
+        return self.call(f"cast<{type_name(dtype)}>", x)
 
     def after(self, earlier: Iterable[tuple[object, int]], item: object) -> object:
         """The item, made to depend on these tensors, each given with its rank. Our reader sees through it."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from netkiln import ir
 from netkiln.errors import ModelError
 from netkiln.formats.nnef import syntax
+from netkiln.formats.nnef.emitter import type_name
 from netkiln.formats.nnef.table import READERS, Operator, Site
 from netkiln.formats.nnef.values import Unbound, bounded, combine, convert, describe, is_dim
 
@@ -14,9 +15,11 @@ MAX_DEPTH = 200
 
 BASE_STEPS, _STEPS_PER_TOKEN, _STEPS_PER_OPERATOR = 500_000, 40, 20
 _MAX_ARRAY_DEPTH = 16
+_DEPTH_OF_A_SCAN = 16  # tracing a loop's body takes much of Python's stack
 _UNARY = {"-": "neg", "+": "copy", "!": "not"}
 _BINARY = {"+": "add", "-": "sub", "*": "mul", "/": "div", "^": "pow", "&&": "and", "||": "or"}
 _BINARY |= {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_SETTLED_BY = {"&&": False, "||": True}
 _GENERIC = "?"  # the key in a scope for the type that a generic fragment was given
 
 Scope = dict[str, Any]
@@ -43,14 +46,13 @@ BUILTINS: dict[str, Callable[[Any], Any]] = {
 
 
 class Evaluator:
-    def __init__(self, document: syntax.Document) -> None:
-        self.document = document
+    def __init__(self, document: syntax.Document, own: Mapping[str, Operator]) -> None:
+        """`own` are the operators that only the model's reader can supply."""
+        self.document, self.own = document, own
         self.symbols: dict[str, Any] = {name: Unbound(name) for name in document.symbols}
         """What the names of sizes stand for; every scope sees them."""
         self.limit = BASE_STEPS + _STEPS_PER_TOKEN * document.length
         self.steps = self.depth = 0
-        self.own: dict[str, Operator] = {}
-        """Operators that only this model's reader can supply."""
 
     def operator(self, name: str) -> Operator | None:
         return self.own.get(name) or READERS.get(name)
@@ -92,18 +94,17 @@ class Evaluator:
                     if name not in scope and name not in self.symbols:
                         raise ModelError(f'"{name}" is not defined')
                     return scope[name] if name in scope else self.symbols[name]
-                case syntax.Invocation(name, generic, positional, named):
-                    arguments = [self.evaluate(item, scope) for item in positional]
-                    keywords = {key: self.evaluate(item, scope) for key, item in named}
-                    return self.invoke(name, arguments, keywords, scope.get(_GENERIC) if generic == "?" else generic)
-                case syntax.Group(kind, items):
-                    return self.weighed(kind([self.evaluate(item, scope) for item in items]))
+                case syntax.Invocation(name, generic):
+                    kind = scope.get(_GENERIC) if generic == "?" else generic
+                    return self._invoke(name, *self._arguments(expression, scope), kind)
+                case syntax.Group(container, items):
+                    return self.weighed(container([self.evaluate(item, scope) for item in items]))
                 case syntax.Unary(sign, operand):
                     return self._unary(sign, self.evaluate(operand, scope))
                 case syntax.Chain(first, rest):
                     value = self.evaluate(first, scope)
                     for sign, operand in rest:
-                        if value is not {"&&": False, "||": True}.get(sign):
+                        if not (sign in _SETTLED_BY and value is _SETTLED_BY[sign]):
                             value = self._binary(sign, value, self.evaluate(operand, scope))
                     return value
                 case syntax.Conditional(condition, then, otherwise):
@@ -118,6 +119,14 @@ class Evaluator:
             return expression
         finally:
             self.depth -= 1
+
+    def evaluate_as(self, operator: Operator, call: syntax.Invocation, scope: Scope) -> Any:
+        """The result of an invocation whose place gives it a meaning of its own."""
+        return self._apply(call.name, *self._arguments(call, scope), call.generic, operator)
+
+    def _arguments(self, call: syntax.Invocation, scope: Scope) -> tuple[list[Any], Scope]:
+        positional = [self.evaluate(item, scope) for item in call.positional]
+        return positional, {key: self.evaluate(item, scope) for key, item in call.named}
 
     def _unary(self, sign: str, value: Any) -> Any:
         if isinstance(value, ir.Value):
@@ -142,7 +151,7 @@ class Evaluator:
             if convert(self.evaluate(comprehension.condition, inner), bool):
                 yield self.evaluate(comprehension.item, inner)
 
-    def invoke(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any], generic: str | None) -> Any:
+    def _invoke(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any], generic: str | None) -> Any:
         if fragment := self.fragment(name):
             results = tuple(self.expand(fragment, arguments, keywords, generic).values())
             return results[0] if len(results) == 1 else results
@@ -162,29 +171,31 @@ class Evaluator:
     ) -> Scope:
         """A fragment's results, by name."""
         self.charge(len(fragment.parameters) + len(fragment.results))
-        scope = bind(fragment.name, list(fragment.parameters), arguments, keywords)
+        scope = _bind(fragment.name, list(fragment.parameters), arguments, keywords)
         for name, default in fragment.parameters.items():
             if name not in scope and default is None:
                 raise ModelError(f'{fragment.name} lacks the argument "{name}"')
             if name not in scope and default is not None:
                 scope[name] = self.evaluate(default, {})
-        tensors = (x.dtype for x in scope.values() if isinstance(x, ir.Value))
-        deduced = next(
-            ("scalar" if x in ir.FLOATS else "logical" if x == ir.BOOL else "integer" for x in tensors), None
-        )
+        deduced = next((type_name(x.dtype) for x in scope.values() if isinstance(x, ir.Value)), None)
         scope[_GENERIC] = generic or deduced or fragment.generic
         for assignment in fragment.body or ():
             scope.update(unpack(assignment.target, self.evaluate(assignment.value, scope)))
         return results_of(fragment, scope)
 
     def _apply(
-        self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any], generic: str | None = None
+        self,
+        name: str,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        generic: str | None = None,
+        operator: Operator | None = None,
     ) -> Any:
-        operator = self.operator(name)
+        operator = operator or self.operator(name)
         if operator is None:
-            raise ModelError(f"{name} takes one argument")
+            raise ModelError(f"{name} takes one argument" if name in BUILTINS else f"{name} must be a whole statement")
         self.charge(_STEPS_PER_OPERATOR)
-        given = bind(name, list(operator.parameters), arguments, keywords)
+        given = _bind(name, list(operator.parameters), arguments, keywords)
         self.weighed(list(given.values()))
         site = Site(generic, self.document.tract, self.symbols, self._expand_named)
         result = operator(name, site, given)
@@ -195,14 +206,14 @@ class Evaluator:
         fragment = self.fragment(name)
         if fragment is None:
             raise ModelError(f'there is no fragment "{name}"')
-        self.depth += _MAX_ARRAY_DEPTH  # tracing a loop's body takes much of Python's stack
+        self.depth += _DEPTH_OF_A_SCAN
         try:
             return self.expand(fragment, [], keywords)
         finally:
-            self.depth -= _MAX_ARRAY_DEPTH
+            self.depth -= _DEPTH_OF_A_SCAN
 
 
-def bind(name: str, parameters: Sequence[str], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Scope:
+def _bind(name: str, parameters: Sequence[str], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Scope:
     if len(arguments) > len(parameters):
         raise ModelError(f"{name} takes {len(parameters)} arguments, not {len(arguments)}")
     if unknown := set(keywords) - set(parameters[len(arguments) :]):

@@ -5,11 +5,15 @@ import re
 from dataclasses import asdict, dataclass, field
 
 from netkiln.errors import ModelError, UnsupportedError
-from netkiln.ir import dtypes
+from netkiln.ir import dims, dtypes
 
 VERSION = 1
 
 _OPENING = "# netkiln "
+
+
+def _is_size(size: object) -> bool:
+    return isinstance(size, str | None) or (type(size) is int and 0 <= size <= dims.MAX_SYMBOL)
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,7 @@ class Port:
 
     def __post_init__(self) -> None:
         texts = isinstance(self.name, str) and isinstance(self.default, str | None) and self.type in dtypes.BY_NAME
-        if not texts or not all(
-            isinstance(size, str | None) or (type(size) is int and size >= 0) for size in self.sizes
-        ):
+        if not texts or not all(map(_is_size, self.sizes)):
             raise ValueError(f"{self} is not an input or an output")
 
 

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from netkiln import ir
-from netkiln.formats.nnef.rows.elementwise import levels, round_away
-from netkiln.formats.nnef.table import Operator
-from netkiln.formats.nnef.values import aligned
+from netkiln.errors import ModelError
+from netkiln.formats.nnef.rows.elementwise import round_away
+from netkiln.formats.nnef.rows.quantized import clamped, levels
+from netkiln.formats.nnef.table import Operator, Site
+from netkiln.formats.nnef.values import aligned, ranked
 from netkiln.ir import F32, Value
 from netkiln.ops.quantization import Dequantize
 
 
 @dataclass(frozen=True)
 class Linear:
-    """real = (code - zero) * scale, where the parameters broadcast from the left."""
+    """real = (code - zero) * scale."""
 
     scale: Value
     zero: Value
@@ -29,12 +31,21 @@ class Linear:
         zero = self.zero.constant()
         if self.scale.size == self.zero.size == 1 and zero == ir.dtypes.convert(zero, codes.dtype):
             return Dequantize()(codes, self.scale.reshape(), self.zero.reshape().astype(codes.dtype))
-        x, zero_point, scale = aligned(codes.astype(F32), self.zero, self.scale)
-        return (x - zero_point) * scale
+        zero_point, scale = self._spread(codes)
+        return (codes.astype(F32) - zero_point) * scale
 
     def codes(self, real: Value) -> Value:
-        x, zero_point, scale = aligned(real.astype(F32), self.zero, self.scale)
-        return ir.minimum(ir.maximum(round_away(x / scale) + zero_point, self.least), self.most).astype(self.dtype)
+        zero_point, scale = self._spread(real)
+        return clamped(round_away(real.astype(F32) / scale) + zero_point, self.least, self.most).astype(self.dtype)
+
+    def _spread(self, x: Value) -> list[Value]:
+        """The parameters broadcast from the left, but a list runs along the first axis that is not 1, as in a bias."""
+        axis = next((axis for axis, size in enumerate(x.shape) if size != 1), 0)
+        placed = (y.unsqueeze(*range(axis)) if y.rank == 1 else y for y in (self.zero, self.scale))
+        parameters = [y.reshape() if y.size == 1 else ranked(y, x.rank) for y in placed]
+        if ir.broadcast_shapes(x.shape, *(y.shape for y in parameters)) != x.shape:
+            raise ModelError(f"the scales {self.scale.type} and zero points {self.zero.type} do not suit {x.type}")
+        return parameters
 
     @property
     def least(self) -> float:
@@ -56,8 +67,16 @@ def _by_range(min: Value, max: Value, bits: int, signed: bool = False, symmetric
     return Linear(scale, -low / scale - float(levels(bits) // 2 - symmetric if signed else 0), bits, signed)
 
 
+def _by_bounds(site: Site, min: Value, max: Value, bits: int) -> Linear:
+    if not site.tract:
+        return _by_range(min, max, bits)
+    # tract's codes are signed, around a zero point that is a whole number.
+    scale = _by_range(min, max, bits).scale
+    return Linear(scale, (-(min + max).astype(F32) / 2 / scale).astype(ir.I32).astype(F32), bits, signed=True)
+
+
 SCHEMES = {
     "zero_point_linear_quantize": Operator.of(_by_zero_point),
     "min_max_linear_quantize": Operator.of(_by_range),
-    "linear_quantize": Operator.of(_by_range),
+    "linear_quantize": Operator.of(_by_bounds),
 }

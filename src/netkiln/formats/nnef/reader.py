@@ -23,8 +23,7 @@ from netkiln.ir import Array, Dim, Expr, TensorType, Value, dims
 _CACHE = "tract_transformers_dyn_kv_cache"
 
 
-def read(path: Path, *, distinct_dims: bool = False) -> ir.Graph:
-    """`distinct_dims` changes nothing: a symbol's name is part of an NNEF model's arithmetic, so it is one size."""
+def read(path: Path) -> ir.Graph:
     store = open_store(path)
     if (content := store(GRAPH)) is None:
         raise ModelError(f"there is no {GRAPH}")
@@ -44,6 +43,9 @@ def _typed_external(datum_type: str, shape: list[Dim]) -> TensorType:
     return TensorType(tract_type(datum_type), tuple(shape))
 
 
+_EXTERNALS = {"external": Operator.of(_external), "tract_core_external": Operator.of(_typed_external)}
+
+
 def _invoked(assignment: syntax.Assignment) -> str:
     return assignment.value.name if isinstance(assignment.value, syntax.Invocation) else "expression"
 
@@ -54,13 +56,16 @@ def _first_name(target: syntax.Expression) -> str:
     return target.text if isinstance(target, syntax.Name) else ""
 
 
+def _origin(line: syntax.Assignment) -> ir.Origin:
+    return ir.Origin(_first_name(line.target), _invoked(line))
+
+
 class _Reader:
     def __init__(self, store: Store, text: str, builder: ir.Builder) -> None:
         self.store, self.builder, self.document = store, builder, parse_document(text)
         self.interface = find_interface(text) or Interface(self.document.graph.name, {}, {})
-        self.evaluator = Evaluator(self.document)
-        self.evaluator.own = {"variable": Operator.of(self.variable), _CACHE: Operator.of(self.cache)}
-        self.externals = {"external": Operator.of(_external), "tract_core_external": Operator.of(_typed_external)}
+        own = {"variable": Operator.of(self.variable), _CACHE: Operator.of(self.cache)}
+        self.evaluator = Evaluator(self.document, own)
         quantization = store(QUANTIZATION)
         self.quantizers = {} if quantization is None else parse_quantization(_decoded(quantization))
         self.codes: dict[Value, Value] = {}
@@ -70,13 +75,13 @@ class _Reader:
         self.caches: dict[str, Value] = {}
 
     def graph(self) -> ir.Graph:
-        if lacking := [name for name in self.evaluator.lacking() if name not in self.externals]:
+        if lacking := [name for name in self.evaluator.lacking() if name not in _EXTERNALS]:
             raise UnsupportedError(f"these operators are not supported: {', '.join(lacking)}")
         body = self.document.graph.body or ()
-        scope = self.inputs([line for line in body if _invoked(line) in (*self.externals, _CACHE)])
+        scope = self.inputs([line for line in body if _invoked(line) in (*_EXTERNALS, _CACHE)])
         for line in body:
-            if _invoked(line) not in self.externals:
-                with self.builder.at(ir.Origin(_first_name(line.target), _invoked(line))):
+            if _invoked(line) not in _EXTERNALS:
+                with self.builder.at(_origin(line)):
                     self.assign(line, scope)
         outputs = {}
         for identifier, result in results_of(self.document.graph, scope).items():
@@ -89,29 +94,30 @@ class _Reader:
     def inputs(self, lines: list[syntax.Assignment]) -> Scope:
         """Inputs come first and together, since a size in one may be a formula over symbols that others give."""
         symbols = {name: ir.fresh_symbol(name) for line in lines for name in _symbols_in(line.value)}
-        found: dict[str, TensorType] = {}
-        declarer = Evaluator(self.document)
-        declarer.own, declarer.symbols = self.externals | {_CACHE: Operator.of(_past)}, dict(symbols)
-        for line in lines:
-            with self.builder.at(ir.Origin(_first_name(line.target), _invoked(line))):
-                if isinstance(call := line.value, syntax.Invocation) and call.name == _CACHE:
-                    found.update([declarer.evaluate(dataclasses.replace(call, positional=()), {})])
-                else:
-                    found.update(unpack(line.target, declarer.evaluate(call, {})))
+        found = dict(pair for line in lines for pair in self.declaration(line, symbols))
         listed, caches = self.document.graph.parameters, sum(_invoked(line) == _CACHE for line in lines)
         if not set(listed) <= set(found) or len(found) != len(listed) + caches:
             raise ModelError("the graph's inputs are not the tensors that it declares external")
-        scope = {name: self.input(name, found[name], name not in listed) for name in listed | dict.fromkeys(found)}
+        scope = {name: self.input(name, found[name]) for name in listed | dict.fromkeys(found)}
         pairs = [pair for name, type in found.items() for pair in zip(type.shape, self.declared(name), strict=True)]
         values = _solved(pairs)
         self.evaluator.symbols.update({name: values[symbol] for name, symbol in symbols.items() if symbol in values})
         return {name: self.quantized(name, scope[name]) if self.document.tract else scope[name] for name in listed}
 
+    def declaration(self, line: syntax.Assignment, symbols: Scope) -> list[tuple[str, TensorType]]:
+        call = line.value
+        assert isinstance(call, syntax.Invocation)
+        with self.builder.at(_origin(line)):
+            if call.name == _CACHE:
+                settings = dataclasses.replace(call, positional=())
+                return [self.evaluator.evaluate_as(Operator.of(self.past), settings, symbols)]
+            return list(unpack(line.target, self.evaluator.evaluate_as(_EXTERNALS[call.name], call, symbols)))
+
     def declared(self, identifier: str) -> list[Dim]:
         port = self.interface.ports.get(identifier)
         return list(self.builder.declared[port.name if port else identifier].dims())
 
-    def input(self, identifier: str, type: TensorType, is_cache: bool) -> Value:
+    def input(self, identifier: str, type: TensorType) -> Value:
         if any(isinstance(size, int) and not 0 <= size <= dims.MAX_SYMBOL for size in type.shape):
             raise ModelError(f'the input "{identifier}" cannot be {type}')
         name, dtype = identifier, type.dtype
@@ -127,8 +133,6 @@ class _Reader:
                 self.defaults[name] = self.tensor(port.default)
         elif self.document.tract and identifier in self.quantizers:
             dtype = self.quantizer(identifier).dtype
-        if is_cache:
-            self.defaults[name] = np.zeros([size if isinstance(size, int) else 0 for size in sizes], dtype)
         shape = (
             ir.fresh_symbol() if size is None else ir.symbol(size) if isinstance(size, str) else size for size in sizes
         )
@@ -142,7 +146,8 @@ class _Reader:
             expression = dataclasses.replace(expression, name="copy", named=())  # the quantiser does the casting
         for name, value in unpack(line.target, self.evaluator.evaluate(expression, scope)):
             # To Khronos, the entry of a tensor that is computed is only advice.
-            if self.document.tract or (_invoked(line) == "variable" and value.dtype in ir.INTEGERS):
+            holds_codes = _invoked(line) == "variable" and isinstance(value, Value) and value.dtype in ir.INTEGERS
+            if self.document.tract or holds_codes:
                 value = self.quantized(name, value)
             if isinstance(value, Value):
                 value.name = value.name or name
@@ -152,9 +157,7 @@ class _Reader:
         entry = self.quantizers[name]
         if not isinstance(entry, syntax.Invocation) or entry.name not in SCHEMES:
             raise UnsupportedError(f'{QUANTIZATION} must give "{name}" one of {", ".join(SCHEMES)}')
-        evaluator = Evaluator(dataclasses.replace(self.document, fragments={}))
-        evaluator.own = SCHEMES
-        scheme: Linear = evaluator.evaluate(entry, {})
+        scheme: Linear = self.evaluator.evaluate_as(SCHEMES[entry.name], entry, {})
         return scheme
 
     def quantized(self, name: str, value: Any) -> Any:
@@ -170,19 +173,21 @@ class _Reader:
         if label not in self.tensors:
             name = f"{label.lstrip('/')}.dat"
             if (content := self.store(name)) is None:
-                raise ModelError(f"the file {name!r} is missing")
+                raise ModelError(f'the file "{name}" is missing')
             try:
                 self.tensors[label] = decode_tensor(content)
             except Error as error:
-                raise type(error)(f"{name!r}: {error.cause}") from None
+                raise type(error)(f'"{name}": {error.cause}') from None
         return self.tensors[label]
 
     def variable(self, site: Site, shape: list[int], label: str) -> Value:
-        """The file gives the type, since tract declares every variable a scalar one."""
+        """tract declares every variable a scalar one, so there the file gives the type."""
         x = ir.constant(self.tensor(label))
         if list(x.shape) != shape:
             raise ModelError(f"the variable has the shape {shape}, but its file holds {x.type}")
-        return x.astype(ir.I64) if site.generic == "integer" and not site.tract else x
+        if site.tract:
+            return x
+        return x.astype(ir.I64 if site.generic == "integer" else ir.F32 if x.dtype in ir.FLOATS else x.dtype)
 
     def cache(
         self,
@@ -197,11 +202,14 @@ class _Reader:
         self.caches[name] = ir.concat([self.builder.inputs[name], input], axis)
         return self.caches[name]
 
-
-def _past(
-    name: str, axis: int, datum_type: str, past_sequence_shape: list[Dim], input_sequence_shape: object
-) -> tuple[str, TensorType]:
-    return name, _typed_external(datum_type, past_sequence_shape)
+    def past(
+        self, name: str, axis: int, datum_type: str, past_sequence_shape: list[Dim], input_sequence_shape: object
+    ) -> tuple[str, TensorType]:
+        """The input that a cache declares, which is empty by default."""
+        type = _typed_external(datum_type, past_sequence_shape)
+        empty = [size if isinstance(size, int) else 0 for size in type.shape]
+        self.defaults[name] = np.broadcast_to(np.zeros((), type.dtype), empty)
+        return name, type
 
 
 def _symbols_in(expression: syntax.Expression) -> list[str]:

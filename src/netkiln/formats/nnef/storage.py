@@ -18,11 +18,12 @@ from netkiln.ir import Array
 
 GRAPH, QUANTIZATION = "graph.nnef", "graph.quant"
 
-FREE_UNPACKED = 256 << 20
 MAX_RATIO = 100
-"""A gzipped archive may unpack to FREE_UNPACKED bytes, plus this many times its own size."""
+FREE_UNPACKED, FREE_PARSED = 256 << 20, 4 << 20
+"""Beyond MAX_RATIO times its own size, what an archive may unpack to: in all, and as text and members' headers."""
 
 _CHUNK = 1 << 20
+_ADVICE = "unpack it yourself to load it"
 
 Store = Callable[[str], memoryview | None]
 """Gives the content of the file at a path within the model, if there is one."""
@@ -30,31 +31,20 @@ Store = Callable[[str], memoryview | None]
 
 def open_store(path: Path) -> Store:
     if path.is_dir():
-        return _folder(path, GRAPH)
+        return _folder(path / GRAPH)
     content = files.mapped(path)
+    allowance = MAX_RATIO * len(content)
     if bytes(content[:2]) == b"\x1f\x8b":
-        return _archive(_unpacked(path, FREE_UNPACKED + MAX_RATIO * len(content)))
-    return _archive(content) if bytes(content[257:262]) == b"ustar" else _folder(path.parent, path.name)
+        content = _unpacked(path, FREE_UNPACKED + allowance)
+    elif bytes(content[257:262]) != b"ustar":
+        return _folder(path)
+    return _archive(content, _members(content, FREE_PARSED + allowance))
 
 
-def _within(name: str) -> PurePosixPath:
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or "\0" in name:
-        raise ModelError(f"the path {name!r} leaves the model's folder")
-    return path
-
-
-def _folder(folder: Path, graph: str) -> Store:
-    # In a download cache every file is a link into one other folder.
-    homes = folder.resolve(), (folder / graph).resolve().parent
-
+def _folder(graph: Path) -> Store:
     def content(name: str) -> memoryview | None:
-        path = folder / (graph if name == GRAPH else _within(name))
-        if not os.path.isfile(path):
-            return None
-        if not any(map(path.resolve().is_relative_to, homes)):
-            raise ModelError(f"the link {name!r} leaves the model's folder")
-        return files.mapped(path)
+        path = graph if name == GRAPH else files.beside(graph, name)
+        return files.mapped(path) if os.path.isfile(path) else None
 
     return content
 
@@ -65,7 +55,7 @@ def _unpacked(path: Path, limit: int) -> memoryview:
         with gzip.open(path) as packed, tempfile.TemporaryFile() as plain:
             while chunk := packed.read(_CHUNK):
                 if plain.tell() + len(chunk) > limit:
-                    raise ModelError(f"the archive unpacks to more than {limit} bytes; unpack it yourself to load it")
+                    raise ModelError(f"the archive unpacks to more than {limit} bytes; {_ADVICE}")
                 plain.write(chunk)
             plain.flush()
             return memoryview(mmap.mmap(plain.fileno(), 0, access=mmap.ACCESS_READ))
@@ -73,22 +63,42 @@ def _unpacked(path: Path, limit: int) -> memoryview:
         raise ModelError(f"the archive cannot be unpacked: {error}") from None
 
 
-def _archive(content: memoryview) -> Store:
+def _within(name: str) -> PurePosixPath:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts:
+        raise ModelError(f'the path "{name}" lies outside the folder of the model')
+    return path
+
+
+def _members(content: memoryview, limit: int) -> dict[PurePosixPath, tarfile.TarInfo]:
+    """The files of a tar. `limit` bounds what must be parsed, which costs far more than what is mapped."""
+    members, parsed, reached = {}, 0, -1
     try:
         with tarfile.open(fileobj=content.obj, mode="r:") as archive:  # type: ignore[call-overload]
-            members = {_within(member.name): member for member in archive if not member.isdir()}
-    except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
+            for member in archive:
+                name = _within(member.name)
+                if member.size < 0 or member.offset <= reached:  # tarfile would go round for ever
+                    raise ValueError("a member's size is negative")
+                reached = member.offset
+                parsed += member.offset_data - member.offset + member.size * (name.name in (GRAPH, QUANTIZATION))
+                if parsed > limit:
+                    raise ModelError(f"the archive's text unpacks to more than {limit} bytes; {_ADVICE}")
+                if member.isfile() and not member.issparse():
+                    members[name] = member
+                elif not member.isdir():
+                    raise ModelError(f'"{name}" in the archive is not a plain file')
+    except (tarfile.TarError, ValueError, LookupError, OverflowError, RecursionError) as error:
         raise ModelError(f"the archive is damaged: {error}") from None
-    for name, member in members.items():
-        if not member.isfile() or member.issparse():
-            raise ModelError(f"{str(name)!r} in the archive is not a plain file")
-    root = min(
-        (name.parent for name in members if name.name == GRAPH), key=lambda x: len(x.parts), default=PurePosixPath()
-    )
+    return members
+
+
+def _archive(content: memoryview, members: Mapping[PurePosixPath, tarfile.TarInfo]) -> Store:
+    folders = (name.parent for name in members if name.name == GRAPH)
+    root = min(folders, key=lambda folder: len(folder.parts), default=PurePosixPath())
 
     def find(name: str) -> memoryview | None:
         member = members.get(root / _within(name))
-        return member and content[member.offset_data : member.offset_data + member.size]
+        return None if member is None else content[member.offset_data : member.offset_data + member.size]
 
     return find
 

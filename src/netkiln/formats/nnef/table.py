@@ -17,6 +17,7 @@ Writer = Callable[..., Spelling]
 _FIELD_KINDS: dict[object, object] = {key: kind for kind in (int, float, bool) for key in (kind, kind.__name__)}
 """By a field's annotation, which is text in some modules."""
 
+_Choice = TypeVar("_Choice")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -142,7 +143,7 @@ def add_row(row: Row, inputs: str, dialects: Dialects = (), when: Guard | None =
     writes(dialects, row.op, when=suits)(write)
 
 
-def chosen(setting: str, value: str, choices: Mapping[str, Any]) -> Any:
+def chosen(setting: str, value: str, choices: Mapping[str, _Choice]) -> _Choice:
     if value not in choices:
         raise UnsupportedError(f"the {setting} {value!r} is not one of {', '.join(choices)}")
     return choices[value]

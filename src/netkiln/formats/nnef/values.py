@@ -1,6 +1,5 @@
 """What expressions evaluate to: tensors, numbers, dims, strings, and lists and tuples of those."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,8 +12,8 @@ from netkiln import ir
 from netkiln.errors import ModelError
 from netkiln.ir import BOOL, F32, FLOATS, I64, Dim, DType, Expr, Value
 
-MAX_ITEMS = 100_000
-"""The most items in an array that is made from a count, not spelled out."""
+MAX_ITEMS, MAX_TENSORS = 100_000, 10_000
+"""The most items, and the most tensors, in an array that is made from a count, not spelled out."""
 
 _MAX_DIM_TEXT = 2000
 _KIND_NAMES = {int: "an integer", Dim: "an integer", float: "a scalar", bool: "a logical", str: "a string"}
@@ -42,9 +41,9 @@ def is_dim(value: object) -> TypeGuard[Dim]:
     return type(value) is int or isinstance(value, Expr)
 
 
-def counted(count: Dim) -> int:
-    if not 0 <= int(count) <= MAX_ITEMS:
-        raise ModelError(f"an array cannot have {count} items; the limit is {MAX_ITEMS}")
+def counted(count: Dim, limit: int) -> int:
+    if not 0 <= int(count) <= limit:
+        raise ModelError(f"an array cannot have {count} items; the limit is {limit}")
     return int(count)
 
 
@@ -65,15 +64,12 @@ def as_tensor(value: object, dtype: DType | None = None) -> Value:
 
 
 def one_type(*operands: object) -> list[Value]:
-    """Tensors of one element type. Literals take that of the tensors, and floats win over integers."""
+    """Tensors of one element type. Floats decide it before integers, and tensors before literals and single numbers."""
     values = [as_tensor(x) for x in operands]
     typed = [x for x in operands if isinstance(x, Value)]
-    for candidates in (typed, values):
-        if floats := [x for x in candidates if x.dtype in FLOATS]:
-            dtype = np.result_type(*(x.dtype for x in [x for x in floats if ir.scalar_of(x) is None] or floats))
-            break
-    else:
-        dtype = np.result_type(*(x.dtype for x in typed or values))
+    floats = [x for x in typed if x.dtype in FLOATS] or [x for x in values if x.dtype in FLOATS]
+    deciding = [x for x in floats if ir.scalar_of(x) is None] or floats or typed or values
+    dtype = np.result_type(*(x.dtype for x in deciding))
     return [as_tensor(x, dtype) for x in operands]
 
 
@@ -87,7 +83,7 @@ def convert(value: Any, kind: Any) -> Any:
     if kind is Value:
         return as_tensor(value)
     if origin in (list, Sequence, tuple) and isinstance(value, Value) and value.rank:
-        value = [value[at] for at in range(counted(value.shape[0]))]
+        value = [value[at] for at in range(counted(value.shape[0], MAX_TENSORS))]
     if origin in (list, Sequence) and isinstance(value, list | tuple):
         return [convert(item, kinds[0]) for item in value]
     if origin is tuple and isinstance(value, list | tuple) and len(value) == len(kinds):
@@ -122,7 +118,7 @@ def combine(sign: str, a: Any, b: Any) -> Any:
     if sign == "+" and {type(a), type(b)} in ({list}, {str}):
         return a + b
     if isinstance(a, list | str) and sign == "*" and type(b) is int:
-        counted(len(a) * b)
+        counted(len(a) * b, MAX_ITEMS)
         return a * b
     if is_dim(a) and is_dim(b) and sign in "+-*/^":
         return bounded(_combine_integers(sign, a, b))
@@ -138,7 +134,8 @@ def _combine_integers(sign: str, a: Dim, b: Dim) -> Any:
     if (sign == "/" and b == 0) or (sign == "^" and a == 0 and int(b) < 0):
         raise ModelError("an integer is divided by zero")
     if sign == "^":
-        return int(int(a) ** int(math.copysign(min(abs(int(b)), 64 + int(b) % 2), int(b))))
+        cap = 64 + int(b) % 2  # enough to overflow, with the parity that decides the sign
+        return int(int(a) ** max(-cap, min(int(b), cap)))
     return -(-a // b) if isinstance(a, int) and isinstance(b, int) and a * b < 0 else a // b
 
 

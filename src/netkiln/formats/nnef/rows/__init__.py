@@ -1,5 +1,13 @@
 """The rows of the operator table. Importing this fills it."""
 
-from netkiln.formats.nnef.rows import control, elementwise, indexing, products, reductions, resampling, shapes, windows
-
-__all__ = ["control", "elementwise", "indexing", "products", "reductions", "resampling", "shapes", "windows"]
+from netkiln.formats.nnef.rows import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    products,
+    quantized,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)

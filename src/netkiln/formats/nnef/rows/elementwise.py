@@ -1,4 +1,4 @@
-"""Arithmetic, logic, activations, casts and the quantisers."""
+"""Arithmetic, logic, activations and casts."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from netkiln import ir
-from netkiln.errors import ModelError
 from netkiln.formats import lowerings
 from netkiln.formats.nnef.emitter import TRACT_TYPES, Emitter, Spelling, type_name
 from netkiln.formats.nnef.table import BOTH, KHRONOS, TRACT, Site, add_row, chosen, lowers, on, reads, writes
-from netkiln.formats.nnef.values import aligned, as_tensor, counted, is_dim, one_type
+from netkiln.formats.nnef.values import MAX_TENSORS, aligned, as_tensor, counted, is_dim, one_type
 from netkiln.formats.table import Attr, Row
 from netkiln.ir import BOOL, F32, F64, FLOATS, I64, INTEGERS, NUMBERS, DType, Value, dims, equal, where
 from netkiln.ir.dtypes import NAMES
@@ -20,13 +19,11 @@ from netkiln.ops import activations, arithmetic
 EXACT_IN_FLOAT = 2**24
 BOOLS, SINGLES = frozenset([BOOL]), frozenset([F32])
 GENERIC_TYPES = {"scalar": F32, "integer": I64, "logical": BOOL}
+_TRACT_NAMES = {name: dtype for dtype, name in NAMES.items() if dtype in TRACT_TYPES} | {"tdim": I64}
 
 
 def tract_type(name: str) -> DType:
-    dtype: DType = chosen(
-        "type", name.lower(), {NAMES[dtype]: dtype for dtype in sorted(TRACT_TYPES, key=str)} | {"tdim": I64}
-    )
-    return dtype
+    return chosen("type", name.lower(), _TRACT_NAMES)
 
 
 def _reads_unary(name: str, formula: Callable[[Value], Value]) -> None:
@@ -159,7 +156,7 @@ def add_n(x: list[object]) -> Value:
 
 @reads()
 def copy_n(x: Value, times: int) -> list[Value]:
-    return [x] * counted(times)
+    return [x] * counted(times, MAX_TENSORS)
 
 
 @reads()
@@ -192,46 +189,6 @@ def tract_core_cast(input: object, to: str) -> Value:
 @writes(BOTH, ir.Cast)
 def _write_cast(out: Emitter, op: ir.Cast, x: Value) -> Spelling:
     return out.cast(x, op.dtype)
-
-
-@reads()
-def min_max_linear_quantize(x: Value, min: object, max: object, bits: int, signed: bool, symmetric: bool) -> Value:
-    x, low, high = aligned(*one_type(x, min, max))
-    steps = float(levels(bits) - 1 - (signed and symmetric))
-    return round_away((ir.maximum(ir.minimum(x, high), low) - low) / (high - low) * steps) / steps * (high - low) + low
-
-
-@reads()
-def linear_quantize(x: Value, min: object, max: object, bits: int) -> Value:
-    return min_max_linear_quantize(x, min, max, bits, False, False)
-
-
-@reads()
-def zero_point_linear_quantize(
-    x: Value, zero_point: object, scale: object, bits: int, signed: bool, symmetric: bool
-) -> Value:
-    x, zero, step = aligned(*one_type(x, zero_point, scale))
-    most = (levels(bits) // 2 if signed else levels(bits)) - 1.0
-    least = (-most if symmetric else -most - 1) if signed else 0.0
-    return (ir.maximum(ir.minimum(round_away(x / step) + zero, most), least) - zero) * step
-
-
-@reads()
-def logarithmic_quantize(x: Value, max: object, bits: int) -> Value:
-    x, high = aligned(*one_type(x, max))
-    top, exponent = ir.ceil(_log2(high)), _log2(abs(x))
-    return arithmetic.Sign()(x) * 2.0 ** round_away(ir.maximum(ir.minimum(exponent, top), top - (levels(bits) - 1.0)))
-
-
-def _log2(x: Value) -> Value:
-    """In float64, so that a power of two gives a whole number."""
-    return (ir.log(x.astype(F64)) / math.log(2)).astype(x.dtype)
-
-
-def levels(bits: int) -> int:
-    if not 1 <= bits <= 32:
-        raise ModelError(f"a quantiser cannot have {bits} bits")
-    return 1 << bits
 
 
 lowers(BOTH, ir.Expm1)(lowerings.expm1_by_tanh)

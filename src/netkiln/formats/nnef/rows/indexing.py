@@ -11,6 +11,7 @@ from netkiln.formats.nnef.values import one_type
 from netkiln.formats.table import Attr, Row
 from netkiln.ir import F32, I32, I64, Dim, Value
 from netkiln.ops import indexing, ranking, shapes
+from netkiln.ops.detection import NonMaxSuppression
 
 _COMBINERS = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 _REDUCTION = Attr("combiner", "none", _COMBINERS)
@@ -66,6 +67,22 @@ def tract_onnx_non_zero(site: Site, input: Value, count_symbol: str = "") -> Val
     coordinates = indexing.NonZero()(input)
     site.symbols[count_symbol] = coordinates.shape[1]
     return coordinates
+
+
+@reads()
+def tract_onnx_non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    max_output_boxes_per_class: Value,
+    iou_threshold: Value,
+    score_threshold: Value | None = None,
+    center_point_box: bool = False,
+) -> Value:
+    """Unlike ONNX, tract takes a limit of 0 for none."""
+    limit = max_output_boxes_per_class.reshape().astype(I64)
+    thresholds = (x.reshape().astype(boxes.dtype) for x in (iou_threshold, score_threshold) if x is not None)
+    limit = ir.where(ir.equal(limit, 0), boxes.shape[1], limit)
+    return NonMaxSuppression(center_point_box)(boxes, scores, limit, *thresholds)
 
 
 @reads()

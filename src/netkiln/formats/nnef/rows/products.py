@@ -15,7 +15,7 @@ from netkiln.ops.activations import Sigmoid
 from netkiln.ops.attention import Attention
 from netkiln.ops.linalg import Einsum
 from netkiln.ops.normalization import Softmax
-from netkiln.ops.signal import Dft
+from netkiln.ops.signal import Dft, Stft
 
 
 @reads()
@@ -52,8 +52,8 @@ lowers(TRACT, ir.Contract)(lambda op, a, b: contraction_by_matrices(op, a, b) if
 lowers(KHRONOS, ir.Contract)(lambda op, a, b: contraction_by_matrices(op, a, b) if a.dtype == F32 else None)
 
 
-@reads()
-def tract_core_einsum(inputs: list[Value], expr: str, acc: str, output: str = "") -> Value:
+@reads("tract_core_einsum")
+def einsum(inputs: list[Value], expr: str, acc: str, output: str = "") -> Value:
     """A result's letter that no input has is a new axis of size 1."""
     terms, arrow, result = expr.partition("->")
     equation = terms + arrow + "".join(letter for letter in result if letter in terms)
@@ -104,6 +104,18 @@ def tract_core_fft(input: Value, axis: int, inverse: bool) -> Value:
     """The inverse is not divided by the length."""
     length = input.shape[input.axis(axis)]
     return Dft(input.axis(axis), length, inverse)(input) * (length if inverse else 1)
+
+
+@reads()
+def tract_core_stft(input: Value, axis: int, frame: int, stride: int, window: Value | None = None) -> Value:
+    """The frames and their bins take the place of the axis. A short window lies in the middle of a frame."""
+    axis = input.axis(axis)
+    if window is not None:
+        spare = frame - window.size
+        window = ir.pad(window.astype(input.dtype), [(spare // 2, spare - spare // 2)])
+    return (
+        Stft(frame, stride, onesided=False)(input.moveaxis(axis, -2), window).moveaxis(-3, axis).moveaxis(-2, axis + 1)
+    )
 
 
 def _gates(x: Value, count: int, state: Value, hidden: int) -> list[Value]:

@@ -1,6 +1,7 @@
-"""Resizing, and sampling at points and in regions."""
+"""Resizing, and sampling at points."""
 
 from collections.abc import Sequence
+from typing import Any, get_args
 
 from netkiln import ir
 from netkiln.errors import ModelError
@@ -10,16 +11,15 @@ from netkiln.formats.nnef.table import chosen, reads
 from netkiln.formats.nnef.values import convert
 from netkiln.ir import Dim, Value
 from netkiln.ops import shapes
-from netkiln.ops.resize import Resize, scaled_size
+from netkiln.ops.resize import Coordinates, Interpolation, Resize, scaled_size
 from netkiln.ops.sampling import GridSample
 
-_METHODS = {"symmetric": "half_pixel", "asymmetric": "asymmetric", "aligned": "align_corners"}
-_MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
-_COORDINATES = (
-    *_METHODS.values(),
-    *("half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn", "tf_crop_and_resize"),
-)
-_ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+_METHODS: dict[str, Coordinates] = {"symmetric": "half_pixel", "asymmetric": "asymmetric", "aligned": "align_corners"}
+_MODES: dict[str, Interpolation] = {"bilinear": "linear", "bicubic": "cubic"}
+_MODES |= {mode: mode for mode in get_args(Interpolation)}
+_COORDINATES = {name: name for name in get_args(Coordinates)}
+_ROUNDINGS: dict[str, Any] = {name: name for name in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")}
+_PADDINGS: dict[str, Any] = {name: name for name in ("zeros", "border", "reflection")}
 
 
 def _upsampled(x: Value, factor: Sequence[int]) -> tuple[tuple[int, ...], tuple[Dim, ...]]:
@@ -60,8 +60,8 @@ def _resize(x: Value, sizes: Sequence[Dim], coordinates: str, mode: str, roundin
         axes,
         tuple(sizes[axis] for axis in axes),
         chosen("interpolator", mode, _MODES),
-        chosen("transformer", coordinates, {name: name for name in _COORDINATES}),
-        chosen("rounding", rounding, {name: name for name in _ROUNDINGS}),
+        chosen("transformer", coordinates, _COORDINATES),
+        chosen("rounding", rounding, _ROUNDINGS),
     )
 
 
@@ -104,9 +104,9 @@ def tract_onnx_resize(
     return op(input, ir.take(scales, axes), region)
 
 
-@reads()
-def tract_core_grid_sample(
+@reads("tract_core_grid_sample", "tract_onnx_grid_sample")
+def _grid_sample(
     input: Value, grid: Value, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False
 ) -> Value:
-    padding = chosen("padding", padding_mode, {name: name for name in ("zeros", "border", "reflection")})
+    padding = chosen("padding", padding_mode, _PADDINGS)
     return GridSample(chosen("mode", mode, _MODES), padding, align_corners)(input, grid)

@@ -1,5 +1,6 @@
 """Operators that make tensors, and those that move their elements."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,17 @@ from netkiln.formats import lowerings
 from netkiln.formats.nnef.emitter import Call, Emitter, Spelling
 from netkiln.formats.nnef.rows.elementwise import GENERIC_TYPES
 from netkiln.formats.nnef.table import BOTH, KHRONOS, TRACT, Site, chosen, lowers, reads, writes
-from netkiln.formats.nnef.values import Unbound, as_tensor, counted, one_type
+from netkiln.formats.nnef.values import MAX_TENSORS, Unbound, as_tensor, counted, one_type
 from netkiln.ir import F32, I64, Dim, Value, dims
 from netkiln.ops import shapes
 
 # tract spells "replicate" with a d.
-_BORDERS = {"replicate": "edge", "replicated": "edge", "reflect": "reflect", "reflect-even": "symmetric"}
+_BORDERS: dict[str, shapes.PadMode] = {
+    "replicate": "edge",
+    "replicated": "edge",
+    "reflect": "reflect",
+    "reflect-even": "symmetric",
+}
 _KHRONOS_MAX_RANK = 5
 """Of the operators that its interpreter unrolls by rank."""
 
@@ -154,13 +160,15 @@ def stack(values: list[object], axis: int) -> Value:
 
 @reads()
 def split(value: Value, axis: int, ratios: list[int]) -> list[Value]:
+    counted(len(ratios), MAX_TENSORS)
     share = value.shape[value.axis(axis)] // sum(ratios)
     return shapes.split(value, [share * ratio for ratio in ratios], axis)
 
 
 @reads()
 def unstack(value: Value, axis: int) -> list[Value]:
-    return [part.squeeze(axis) for part in shapes.split(value, [1] * counted(value.shape[value.axis(axis)]), axis)]
+    count = counted(value.shape[value.axis(axis)], MAX_TENSORS)
+    return [part.squeeze(axis) for part in shapes.split(value, [1] * count, axis)]
 
 
 @reads("slice")
@@ -240,9 +248,7 @@ def pad(input: Value, padding: list[tuple[Dim, Dim]], border: str = "constant", 
 
 def _is_plain_pad(node: ir.Node) -> bool:
     x, fill = node.operands[0], ir.scalar_of(node.operands[1])
-    return (
-        x.dtype == F32 and x.rank <= _KHRONOS_MAX_RANK and not node.op.symbols and fill is not None and fill - fill == 0
-    )
+    return x.dtype == F32 and _has_few_axes(node) and not node.op.symbols and fill is not None and math.isfinite(fill)
 
 
 @writes(BOTH, ir.Pad, when=_is_plain_pad)

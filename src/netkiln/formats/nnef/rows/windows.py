@@ -15,7 +15,7 @@ from netkiln.ir import F32, Dim, Shape, Value, dims
 from netkiln.ops import shapes
 from netkiln.ops.convolution import Conv, Convolution, ConvTranspose, same_pads, spans, windows
 from netkiln.ops.indexing import GatherElements
-from netkiln.ops.pooling import AveragePool, MaxPool, Pool, SumPool
+from netkiln.ops.pooling import AveragePool, MaxPool, MaxPoolIndices, Pool, SumPool
 from netkiln.ops.reductions import ArgMax
 
 Steps = Sequence[int]
@@ -233,7 +233,11 @@ def argmax_pool(input: Value, size: Steps, sliding: Sliding) -> Value:
 
 @_slides
 def max_pool_with_index(site: Site, input: Value, size: Steps, sliding: Sliding) -> tuple[Value, Value]:
-    return max_pool(site, input, size, sliding), argmax_pool(input, size, sliding)
+    """Khronos' index counts within its window, and tract's within its channel."""
+    greatest = max_pool(site, input, size, sliding)
+    if site.tract:
+        return greatest, _pooled(MaxPoolIndices, input, size, sliding) % dims.product(input.shape[2:])
+    return greatest, argmax_pool(input, size, sliding)
 
 
 @_slides
