@@ -8,6 +8,8 @@ from coremltools.models.neural_network import NeuralNetworkBuilder
 from coremltools.models.neural_network.quantization_utils import _quantize_spec_weights
 from support.coreml import converted, ct, predict, random
 
+import netkiln
+from netkiln.formats.coreml.network.blobs import CONTROL
 from netkiln.formats.coreml.network.table import LAYERS
 
 IMAGE, VOLUME, STEPS = random(2, 4, 6, 8), random(1, 4, 4, 5, 6), random(3, 2, 4)
@@ -81,6 +83,8 @@ PROGRAMS = {
     "functions": (unary("relu", "relu6", "gelu", "silu", "sigmoid", "softplus", "softsign", "erf", "exp2"), STEPS),
     "more functions": (unary("abs", "sign", "floor", "sin", "cosh", "tanh", "square", "exp", "identity"), STEPS),
     "positive": (unary("sqrt", "rsqrt", "log", "inverse"), abs(STEPS) + 0.5),
+    "epsilons": (unary("rsqrt", "log", "inverse", epsilon=0.25), abs(STEPS)),
+    "slice from data": (lambda x: mb.slice_by_size(x=random(3, 4, 5), begin=x, size=[1, -1, 2]), TOKENS[0]),
     "sloped": (unary("clamped_relu", "sigmoid_hard", "scaled_tanh", "clip", alpha=0.25, beta=0.75), STEPS),
     "pairs": (binary("add", "sub", "mul", "real_div", "floor_div", "maximum", "less", "greater_equal", "equal"), STEPS),
     "reductions": (unary("reduce_mean", "reduce_max", "reduce_l2_norm", "reduce_log_sum_exp", axes=[0, 2]), STEPS),
@@ -126,6 +130,10 @@ PROGRAMS = {
     "rnn": (recurrent(mb.rnn, 1, output_sequence=True, direction="reverse"), STEPS),
     "gru": (recurrent(mb.gru, 3, output_sequence=True), STEPS),
     "lstm": (recurrent(mb.lstm, 4, peephole=random(15), clip=0.5, direction="reverse"), STEPS),
+    "lstm's activations": (
+        recurrent(mb.lstm, 4, recurrent_activation="hard_sigmoid", cell_activation="linear", activation="scaled_tanh"),
+        STEPS,
+    ),
     "bidirectional": (recurrent(mb.lstm, 4, 2, direction="bidirectional", output_sequence=True), STEPS),
     "control flow": (flow, STEPS),
 }
@@ -142,9 +150,9 @@ def test_both_flavours_agree(name, tmp_path):
         np.testing.assert_allclose(actual, expected, 1e-4, 1e-4, err_msg=f"output {at}")
 
 
-def test_every_layer_but_custom_code_and_jumps_is_read():
+def test_every_layer_but_custom_code_is_read():
     layers = {field.name for field in ct.proto.NeuralNetwork_pb2.NeuralNetworkLayer.DESCRIPTOR.oneofs[0].fields}
-    assert layers ^ LAYERS.keys() == {"custom", "loopBreak", "loopContinue", "branch", "loop"}
+    assert layers ^ LAYERS.keys() == {"custom", *CONTROL}
 
 
 def saved(spec, path):
@@ -182,3 +190,60 @@ def test_the_layers_of_five_axes(tmp_path):
     expected = last, x.transpose(2, 0, 1), np.log(abs(2 * x + 1)).sum((1, 2)), last @ x.ravel() / (last @ last)
     for actual, wanted in zip(predict(saved(builder.spec, tmp_path / "old.mlmodel"), x), expected, strict=True):
         np.testing.assert_allclose(actual.squeeze(), wanted, 1e-4)
+
+
+def network_of(outputs, **inputs):
+    features = [(name, datatypes.Array(*shape)) for name, shape in inputs.items()]
+    return NeuralNetworkBuilder(features, [(name, None) for name in outputs], disable_rank5_shape_mapping=True)
+
+
+def test_parts_that_cannot_be_equal_are_longer_first(tmp_path):
+    builder, x = network_of("abc", x=[8]), random(8).astype(np.float64)
+    builder.add_split_nd("split", "x", list("abc"), axis=0, num_splits=3)
+    parts = predict(saved(builder.spec, tmp_path / "m.mlmodel"), x)
+    assert [y.tolist() for y in parts] == [y.tolist() for y in np.array_split(x, 3)]
+
+
+def count(builder, name, step):
+    builder.add_elementwise(f"add to {name}", [name], f"next {name}", "ADD", alpha=step)
+    builder.add_copy(f"keep {name}", f"next {name}", name)
+
+
+def when(builder, name, bound):
+    """The branch that is taken if a blob equals the bound."""
+    builder.add_equal(f"is {bound}", [name], f"is {bound}", alpha=bound)
+    return NeuralNetworkBuilder(nn_spec=builder.add_branch(f"if {bound}", f"is {bound}").branch.ifBranch)
+
+
+@pytest.mark.parametrize("tested", [False, True])
+@pytest.mark.parametrize("start", [0, 3, 7])
+def test_break_and_continue(start, tested, tmp_path):
+    builder = network_of(["n", "total"], start=[1])
+    builder.add_copy("first n", "start", "n")
+    builder.add_fill_static("first total", "total", [1])
+    loop = builder.add_loop("outer", max_iterations=9, condition="goes on" if tested else None).loop
+    if tested:
+        NeuralNetworkBuilder(nn_spec=loop.conditionNetwork).add_less_than("test", ["n"], "goes on", alpha=12)
+    body = NeuralNetworkBuilder(nn_spec=loop.bodyNetwork)
+    count(body, "n", 1)
+    when(body, "n", 2).add_loop_continue("continue")
+    inner = NeuralNetworkBuilder(nn_spec=body.add_loop("inner", max_iterations=5).loop.bodyNetwork)
+    count(inner, "total", 1)
+    inner.add_loop_break("leave the inner loop")
+    when(body, "n", 5).add_loop_break("break")
+    count(body, "total", 100)
+
+    n, total = start, 0
+    for _ in range(9):
+        if tested and n >= 12:
+            break
+        n += 1
+        if n == 2:
+            continue
+        total += 1
+        if n == 5:
+            break
+        total += 100
+    path, given = saved(builder.spec, tmp_path / "m.mlmodel"), np.float64([start])
+    for outputs in (predict(path, given), netkiln.compile(path).run({"start": given}).values()):
+        assert [y.item() for y in outputs] == [n, total]

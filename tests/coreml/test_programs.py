@@ -132,6 +132,21 @@ FORMULAS = {
         [IMAGE],
         np.sqrt((IMAGE**2).reshape(2, 3, 2, 2, 3, 2).sum((3, 5))),
     ),
+    "an even window of channels": (
+        lambda x: mb.local_response_norm(x=x, size=2, alpha=2.0, beta=1.0, k=1.0),
+        [X],
+        X / (1 + X**2 + np.pad(X**2, [(0, 0), (1, 0), (0, 0)])[:, :-1]),
+    ),
+    "a tie in a mirrored image": (
+        lambda x: mb.resample(
+            x=x,
+            coordinates=np.float32([[[[6.5, 0], [2.25, 0], [-2, 0]]]]),
+            coordinates_mode="unnormalized",
+            **SAMPLING | {"padding_mode": "symmetric", "sampling_mode": "nearest"},
+        ),
+        [PAIR],
+        [[[[0, 1, 1]]]],
+    ),
     "softplus_parametric": (
         lambda x: mb.softplus_parametric(x=x, alpha=np.float32([1, 2, 3]), beta=np.float32([2, 2, 2])),
         [IMAGE],
@@ -194,6 +209,19 @@ def test_gru_with_the_reset_after_the_product(tmp_path):
         update = sigmoid(a_update + b_update)
         h = (1 - update) * np.tanh(a_new + sigmoid(a_reset + b_reset) * b_new) + update * h
     np.testing.assert_allclose(actual, h, 1e-4, 1e-5)
+
+
+def test_an_lstms_activations_have_their_standard_settings(tmp_path):
+    x, w, zeros = random(1, 2, 4), random(20, 4), np.zeros((2, 5), "f")
+    settings = {"recurrent_activation": "hard_sigmoid", "cell_activation": "linear", "activation": "scaled_tanh"}
+
+    def body(x):
+        return mb.lstm(x=x, initial_h=zeros, initial_c=zeros, weight_ih=w, weight_hh=random(20, 5), **settings)
+
+    _, actual, _ = predict(converted(tmp_path, body, x), x)
+    enter, _, leave, cell = np.split(x[0] @ w.T, 4, 1)
+    enter, leave = (np.clip(0.2 * gate + 0.5, 0, 1) for gate in (enter, leave))
+    np.testing.assert_allclose(actual, leave * np.tanh(enter * cell), 1e-4, 1e-5)
 
 
 def test_boxes_of_different_classes_do_not_suppress_each_other(tmp_path):

@@ -44,10 +44,11 @@ def _onnx() -> _Found:
 
 
 def _core_ml() -> _Found:
+    from netkiln.formats.coreml.network.blobs import CONTROL
     from netkiln.formats.coreml.network.table import LAYERS
     from netkiln.formats.coreml.table import TABLE
 
-    return _names(TABLE) + [f"layer.{name}" for name in LAYERS], TABLE
+    return _names(TABLE) + [f"layer.{name}" for name in (*LAYERS, *CONTROL)], TABLE
 
 
 def _nnef() -> _Found:

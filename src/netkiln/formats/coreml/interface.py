@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from netkiln import ir
-from netkiln.errors import UnsupportedError
+from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.coreml.table import MAX_RANK
 from netkiln.ir.dtypes import BY_NAME, NAMES, limits
 
@@ -49,10 +49,13 @@ class Original:
 
     @classmethod
     def parse(cls, text: str) -> Original:
-        stored: dict[str, Any] = dict(json.loads(text))
-        if stored.get("version", _VERSION) != _VERSION:
-            raise UnsupportedError(f"the metadata {KEY} is of version {stored['version']}; upgrade netkiln")
-        ports = {name: Port(**port) for name, port in dict(stored.get("ports", {})).items()}
+        try:
+            stored = json.loads(text)
+            if stored.get("version", _VERSION) != _VERSION:
+                raise UnsupportedError(f"the metadata {KEY} is of version {stored['version']}; upgrade netkiln")
+            ports = {name: Port(**port) for name, port in stored.get("ports", {}).items()}
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise ModelError(f"the metadata {KEY} is damaged: {error}") from None
         return cls(str(stored.get("name", "")), ports)
 
     def __str__(self) -> str:

@@ -7,31 +7,26 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from netkiln.errors import ModelError
-from netkiln.files import mapped
+from netkiln.files import beside, mapped
 from netkiln.formats.coreml.schema import MODEL, Message
 
-_AUTHOR = "com.apple.CoreML"
+_MANIFEST, _AUTHOR = "Manifest.json", "com.apple.CoreML"
 _ITEMS = {"model.mlmodel": "CoreML Model Specification", "weights": "CoreML Model Weights"}
 
 
-def inside(folder: Path, relative: str) -> Path:
-    if Path(relative).is_absolute() or ".." in Path(relative).parts or "\0" in relative:
-        raise ModelError(f'the path "{relative}" lies outside the folder of the model')
-    return folder / relative
-
-
 def read_model(path: Path) -> tuple[Message, Path]:
-    """The model in a package or an .mlmodel file, and the folder that its weights' paths start from."""
+    """The model in a package or an .mlmodel file, and the file that holds it."""
     if path.is_dir():
         try:
-            manifest = json.loads(bytes(mapped(path / "Manifest.json")))
-            path = inside(path / "Data", manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"])
+            manifest = json.loads(bytes(mapped(path / _MANIFEST)))
+            entry = manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]
+            path = beside(path / _MANIFEST, str(Path("Data", entry["path"])))
         except (ValueError, LookupError, TypeError, RecursionError):
-            raise ModelError("Manifest.json is damaged: it names no model") from None
+            raise ModelError(f"{_MANIFEST} is damaged: it names no model") from None
     try:
-        return MODEL.Model.FromString(mapped(path)), path.parent
+        return MODEL.Model.FromString(mapped(path)), path
     except DecodeError:
-        raise ModelError("this is not a Core ML model, or it is cut short") from None
+        raise ModelError("this is not a Core ML model, or it is cut short, or it nests too deep") from None
 
 
 def start_package(path: Path) -> tuple[Path, Path]:
@@ -48,5 +43,5 @@ def start_package(path: Path) -> tuple[Path, Path]:
     model, weights = (path / "Data" / entry["path"] for entry in entries.values())
     weights.mkdir(parents=True)
     manifest = {"fileFormatVersion": "1.0.0", "itemInfoEntries": entries, "rootModelIdentifier": next(iter(entries))}
-    (path / "Manifest.json").write_text(json.dumps(manifest, indent=4))
+    (path / _MANIFEST).write_text(json.dumps(manifest, indent=4))
     return model, weights / "weight.bin"

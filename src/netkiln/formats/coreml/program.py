@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.coreml import rows  # noqa: F401 (fills the table)
+from netkiln.formats.coreml.nesting import Nesting
 from netkiln.formats.coreml.schema import OPSETS, Message
 from netkiln.formats.coreml.table import TABLE, Source, Values, reading
 from netkiln.formats.coreml.tensors import Constants, element_of
@@ -18,6 +19,7 @@ from netkiln.formats.coreml.tensors import Constants, element_of
 class Scope:
     opset: int
     constants: Constants
+    nesting: Nesting
     values: ChainMap[str, ir.Value]
     """By name. A state stands for its latest content."""
 
@@ -32,9 +34,10 @@ class Scope:
         return replace(self, values=self.values.new_child(given)).run(block)
 
     def run(self, block: Message) -> list[ir.Value]:
-        for operation in block.operations:
-            with reading(ir.Origin(operation.outputs[0].name if operation.outputs else "", operation.type)):
-                self._read(operation)
+        with self.nesting.block(len(block.operations)):
+            for operation in block.operations:
+                with reading(ir.Origin(operation.outputs[0].name if operation.outputs else "", operation.type)):
+                    self._read(operation)
         return [self.lookup(name) for name in block.outputs]
 
     def _read(self, operation: Message) -> None:
@@ -81,9 +84,10 @@ def run_function(function: Message, constants: Constants, features: Mapping[str,
     if function.opset not in OPSETS or function.opset not in function.block_specializations:
         raise UnsupportedError(f'the operator set "{function.opset}" is not one of {", ".join(OPSETS)}')
     opset, block = OPSETS[function.opset], function.block_specializations[function.opset]
-    if lacking := sorted({op.type for op in _operations(block) if TABLE.reader(op.type, opset) is None}):
+    kinds = [operation.type for operation in _operations(block)]
+    if lacking := sorted(kind for kind in set(kinds) if TABLE.reader(kind, opset) is None):
         raise UnsupportedError(f"these operators are not supported: {', '.join(lacking)}")
-    scope = Scope(opset, constants, ChainMap(dict(features)))
+    scope = Scope(opset, constants, Nesting(len(kinds)), ChainMap(dict(features)))
     scope.values.update({x.name: _as_declared(scope.lookup(x.name), x.type) for x in function.inputs})
     scope.run(block)
     return scope.values

@@ -19,9 +19,9 @@ _NETWORKS = ("neuralNetwork", "neuralNetworkClassifier", "neuralNetworkRegressor
 _PIPELINES = ("pipeline", "pipelineClassifier", "pipelineRegressor")
 
 
-def read(path: Path, *, distinct_dims: bool = False) -> ir.Graph:
-    model, folder = read_model(path)
-    constants, metadata = Constants(folder), dict(model.description.metadata.userDefined)
+def read(path: Path) -> ir.Graph:
+    model, model_file = read_model(path)
+    constants, metadata = Constants(model_file), dict(model.description.metadata.userDefined)
     with ir.Builder(transform=keep_sizes_symbolic) as builder, reading(None):
         description = _description(model)
         original = interface.Original.parse(metadata.pop(interface.KEY, "{}"))

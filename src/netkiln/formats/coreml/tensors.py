@@ -9,8 +9,7 @@ import numpy as np
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
-from netkiln.files import mapped
-from netkiln.formats.coreml.package import inside
+from netkiln.files import beside, mapped
 from netkiln.formats.coreml.schema import MIL, Message
 from netkiln.ir.dtypes import BY_NAME, U2, U4, bit_width
 
@@ -81,8 +80,8 @@ def unpack(packed: ir.Array, bits: int, count: int, *, highest_first: bool = Fal
 class Constants:
     """Reads values, and maps each weights file once."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, model_file: Path) -> None:
+        self._model_file = model_file
         self._files: dict[str, memoryview] = {}
 
     def array(self, value: Message) -> ir.Array:
@@ -104,7 +103,7 @@ class Constants:
 
     def _record(self, name: str, offset: int) -> memoryview:
         if name not in self._files:
-            self._files[name] = mapped(inside(self._folder, name.removeprefix(_MODEL_FOLDER)))
+            self._files[name] = mapped(beside(self._model_file, name.removeprefix(_MODEL_FOLDER)))
         file = self._files[name]
         if offset + _RECORD.size <= len(file):
             sentinel, _, size, start = _RECORD.unpack_from(file, offset)

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from netkiln import ir
 from netkiln.errors import UnsupportedError
 from netkiln.formats.coreml.features import is_image
+from netkiln.formats.coreml.nesting import Nesting
 from netkiln.formats.coreml.network import image_layers, recurrent_layers, tensor_layers  # noqa: F401 (fill the table)
-from netkiln.formats.coreml.network.blobs import Blobs, unknown_layers
-from netkiln.formats.coreml.network.table import floats
+from netkiln.formats.coreml.network.blobs import CONTROL, Blobs, kind_of, within
+from netkiln.formats.coreml.network.table import LAYERS, floats
 from netkiln.formats.coreml.rows.control import classify
 from netkiln.formats.coreml.schema import Message, enum_name
 from netkiln.ir import Value
@@ -19,10 +20,11 @@ def class_labels(network: Message) -> list[str] | list[int]:
 
 def run_network(network: Message, description: Message, features: Mapping[str, Value]) -> Mapping[str, Value]:
     """Every blob that the network names."""
-    if lacking := sorted(unknown_layers(network)):
+    kinds = [kind_of(layer) for layer in within(network.layers)]
+    if lacking := sorted(set(kinds) - LAYERS.keys() - CONTROL):
         raise UnsupportedError(f"these layers are not supported: {', '.join(lacking)}")
     has_five_axes = enum_name(network, "arrayInputShapeMapping") == "RANK5_ARRAY_MAPPING"
-    blobs = Blobs()
+    blobs = Blobs(Nesting(len(kinds)), {})
     for feature in description.input:
         x = features[feature.name].astype(ir.F32)
         if is_image(feature):
@@ -31,14 +33,14 @@ def run_network(network: Message, description: Message, features: Mapping[str, V
         elif has_five_axes:
             x = x.reshape(1, 1, x.size, 1, 1) if x.rank < 3 else x.unsqueeze(*range(5 - x.rank))
         blobs[feature.name] = x if x.rank else x[None]
-    blobs.run(network)
+    blobs.run(network.layers)
     if network.DESCRIPTOR.name == "NeuralNetworkClassifier":
         chances = blobs[network.labelProbabilityLayerName or network.layers[-1].output[0]]
         names = description.predictedFeatureName, description.predictedProbabilitiesName
         blobs.update(zip(names, classify(chances, ir.constant(class_labels(network))), strict=True))
     for feature in description.output if has_five_axes else ():
         blobs[feature.name] = _as_described(blobs[feature.name], tuple(feature.type.multiArrayType.shape))
-    return blobs
+    return {name: value for name, value in blobs.items() if isinstance(name, str)}
 
 
 def _as_described(y: Value, shape: tuple[int, ...]) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from netkiln import ir
 from netkiln.formats.coreml.network.table import LAYERS, bias_of, layer, weights
-from netkiln.formats.coreml.rows import elementwise, images, reductions
+from netkiln.formats.coreml.rows import elementwise, images, reductions, regions
 from netkiln.formats.coreml.rows.convolution import conv, conv_transpose, pool
 from netkiln.formats.coreml.rows.products import linear
 from netkiln.formats.coreml.rows.shapes import padded, pairs, split
@@ -148,7 +148,7 @@ def _unary(p: Message, x: Value) -> Value:
         "INVERSE": lambda: Reciprocal()(x + epsilon),
         "POWER": lambda: x**p.alpha,
         "EXP": lambda: ir.exp(x),
-        "LOG": lambda: ir.log(x),
+        "LOG": lambda: ir.log(elementwise.plus(x, p.epsilon)),
         "ABS": lambda: abs(x),
         "THRESHOLD": lambda: ir.maximum(x, p.alpha),
     }
@@ -226,10 +226,10 @@ def _sampling_mode(p: Message) -> str:
 
 
 @layer("cropResize")
-def _crop_resize(p: Message, x: Value, regions: Value) -> Value:
+def _crop_resize(p: Message, x: Value, roi: Value) -> Value:
     (height, width), boxes = p.targetSize or (1, 1), enum_name(p.boxIndicesMode, "boxMode").lower()
     settings = height, width, p.normalizedCoordinates, p.spatialScale, boxes, _sampling_mode(p)
-    return images.crop_resize_regions(x.reshape(*x.shape[-4:]), regions, *settings)
+    return regions.crop_resize_regions(x.reshape(*x.shape[-4:]), roi, *settings)
 
 
 @layer("scale")

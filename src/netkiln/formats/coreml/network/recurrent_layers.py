@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from netkiln import ir
 from netkiln.formats.coreml.network.table import layer, weights
-from netkiln.formats.coreml.rows.recurrent import results
+from netkiln.formats.coreml.rows.recurrent import ACTIVATIONS, results
 from netkiln.formats.coreml.schema import Message
 from netkiln.formats.coreml.table import Values
 from netkiln.ir import Value
@@ -13,15 +13,17 @@ from netkiln.ops.recurrent import Activation, Gru, Lstm, Rnn
 _LIMIT = 50.0
 """Core ML's bound on the gates' sums, and by default on an LSTM's cell state."""
 
-_NAMES = {"linear": "affine", "ReLU": "relu", "scaledTanh": "scaled_tanh", "sigmoidHard": "hard_sigmoid"}
+_NAMES = {"ReLU": "relu", "scaledTanh": "scaled_tanh", "sigmoidHard": "hard_sigmoid"}
 _LSTM_GATES = ("inputGate", "outputGate", "forgetGate", "blockInput")
 _GRU_GATES = ("updateGate", "resetGate", "outputGate")
 
 
 def _activation(p: Message) -> Activation:
+    """coremltools leaves alpha and beta unset, which means MIL's values."""
     kind = p.WhichOneof("NonlinearityType")
+    standard = ACTIVATIONS[_NAMES.get(kind, kind)]
     settings = getattr(p, kind)
-    return _NAMES.get(kind, kind), getattr(settings, "alpha", 0.0), getattr(settings, "beta", 0.0)
+    return (standard[0], settings.alpha, settings.beta) if settings.ListFields() else standard
 
 
 def _clip(activations: Sequence[Activation]) -> float | None:
@@ -49,10 +51,8 @@ def _as_blobs(sequence: bool, found: Values) -> Values:
 def _rnn(p: Message, x: Value, hidden: Value | None = None) -> Values:
     size, activations = p.outputVectorSize, (_activation(p.activation),)
     matrices = weights(p.weightMatrix, size, p.inputVectorSize), weights(p.recursionMatrix, size, size)
-    bias, op = (
-        weights(p.biasVector, size) if p.hasBiasVector else None,
-        Rnn(activations=activations, clip=_clip(activations)),
-    )
+    bias = weights(p.biasVector, size) if p.hasBiasVector else None
+    op = Rnn(activations=activations, clip=_clip(activations))
     return _as_blobs(p.sequenceOutput, op.apply(_steps(x, p.reverseInput), *matrices, bias, None, hidden))
 
 

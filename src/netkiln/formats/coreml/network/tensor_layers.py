@@ -8,8 +8,8 @@ import numpy as np
 from netkiln import ir
 from netkiln.formats.coreml.network.table import LAYERS, bias_of, integers, layer, weights
 from netkiln.formats.coreml.rows import elementwise, indexing, reductions, shapes
-from netkiln.formats.coreml.rows.images import non_maximum_suppression
 from netkiln.formats.coreml.rows.products import linear, matmul
+from netkiln.formats.coreml.rows.regions import non_maximum_suppression
 from netkiln.formats.coreml.schema import Message, enum_name
 from netkiln.formats.coreml.table import Values, ints
 from netkiln.ir import Value, dims
@@ -170,7 +170,9 @@ def _range(p: Message, *given: Value) -> Value:
 
 @layer("sliceStatic", "sliceDynamic")
 def _slice(p: Message, x: Value, *given: Value) -> Value:
-    settings = (getattr(p, "beginIds", ()), p.endIds, p.strides, p.beginMasks, p.endMasks, p.squeezeMasks)
+    """coremltools gives a dynamic slice settings for five axes, whatever the rank."""
+    fields = (getattr(p, "beginIds", ()), p.endIds, p.strides, p.beginMasks, p.endMasks, p.squeezeMasks)
+    settings = [field[: x.rank] for field in fields]
     begin, end, *others = map(integers, (*given, *settings[len(given) :]))
     return indexing.slice_by_index(x, begin, end, *map(ints, others))
 

@@ -10,5 +10,6 @@ from netkiln.formats.coreml.rows import (  # noqa: F401
     products,
     recurrent,
     reductions,
+    regions,
     shapes,
 )

@@ -15,12 +15,12 @@ from netkiln.ops.recurrent import SIGMOID, TANH, Activation, Gru, Lstm, Rnn
 if TYPE_CHECKING:
     from netkiln.formats.coreml.emitter import Emitter, Var
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "sigmoid": SIGMOID,
     "tanh": TANH,
     "relu": ("relu", 0.0, 0.0),
     "linear": ("affine", 1.0, 0.0),
-    "scaled_tanh": ("scaled_tanh", 1.71, 2 / 3),
+    "scaled_tanh": ("scaled_tanh", 1.0, 1.0),
     "hard_sigmoid": ("hard_sigmoid", 0.2, 0.5),
     "sigmoid_hard": ("hard_sigmoid", 0.2, 0.5),
 }
@@ -29,7 +29,7 @@ _LSTM_GATES, _GRU_GATES = (0, 2, 1, 3), (2, 0, 1)
 
 
 def _activations(*names: str) -> tuple[Activation, ...]:
-    return tuple(_ACTIVATIONS[name] for name in names)
+    return tuple(ACTIVATIONS[name] for name in names)
 
 
 def _in_direction(x: Value, direction: str) -> Value:

@@ -155,4 +155,6 @@ def l2_norm(x: Value, epsilon: float = 1e-6) -> Value:
 
 @reads("local_response_norm")
 def local_response_norm(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Value:
-    return norms.LocalResponseNorm(size, alpha, beta, k)(x)
+    """A window of even size has its extra channel before the centre, where ours has it after."""
+    op = norms.LocalResponseNorm(size, alpha, beta, k)
+    return op(x) if size % 2 else op(x[:, ::-1])[:, ::-1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from netkiln.ops.shapes import Pads, elements_of, sizes_in
 if TYPE_CHECKING:
     from netkiln.formats.coreml.emitter import Emitter, Var
 
-PAD_MODES: dict[str, Literal["reflect", "edge"]] = {"reflect": "reflect", "replicate": "edge"}
+_PAD_MODES: dict[str, shapes.PadMode] = {"reflect": "reflect", "replicate": "edge"}
+_MOST_PARTS = 10_000
 
 
 def pairs(flat: ir.Shape) -> Pads:
@@ -190,10 +191,14 @@ def _stack(values: Values, axis: int) -> Value:
 
 @reads("split")
 def split(x: Value, axis: int, num_splits: int = 0, split_sizes: Value | None = None) -> Values:
+    """If the parts cannot be equal, the first ones are longer by one."""
+    count = num_splits if split_sizes is None else split_sizes.size
+    ir.require_at_most(count, _MOST_PARTS, "{0} parts are too many; the limit is {1}")
     if split_sizes is not None:
         return shapes.split(x, sizes_in(split_sizes), axis)
-    ir.require_at_most(num_splits, 1 << 16, "{0} parts are too many")
-    return shapes.split(x, [x.shape[x.axis(axis)] // num_splits] * num_splits, axis)
+    length = x.shape[x.axis(axis)]
+    spare = length % num_splits if isinstance(length, int) else 0
+    return shapes.split(x, [length // num_splits + (at < spare) for at in range(num_splits)], axis)
 
 
 @reads("reverse")
@@ -210,7 +215,7 @@ def padded(x: Value, pads: Pads, mode: str, fill: float) -> Value:
     if mode == "constant":
         return ir.pad(x, pads, fill)
     unpadded: tuple[tuple[Dim, Dim], ...] = ((0, 0),) * (x.rank - len(pads))
-    return shapes.PadFromInside(unpadded + pads, PAD_MODES[mode])(x)
+    return shapes.PadFromInside(unpadded + pads, _PAD_MODES[mode])(x)
 
 
 @writes(ir.Pad, when=lambda node: takes(ir.FLOATS)(node) and node.operands[1].is_constant)
