@@ -97,12 +97,16 @@ class Function:
         items = ", ".join(f"{element} {literal(number, element)}" for number in numbers)
         return Val(self, element.times(len(numbers)), f"<{items}>")
 
+    def opaque(self, x: Val) -> Val:
+        """The same integer or x86 vector, at no cost, but hidden from LLVM's rewrites."""
+        return self.op(x.ty, f'call {x.ty} asm "", "={"r" if x.ty.lanes == 1 else "v"},0"({x}) nounwind memory(none)')
+
     def first_lanes(self, count: Int, lanes: builtins.int) -> Val:
         """A mask of so many lanes, which must be at least one."""
         live = self.int(least(count, lanes)).to(I32)
         if "avx512f" in self.target.features:
             # If LLVM sees that a narrowing store has one live lane, it stores that lane at its old width.
-            live = self.op(I32, f'call i32 asm "", "=r,0"({live}) nounwind memory(none)')
+            live = self.opaque(live)
         return self.vector(range(lanes), I32) < live
 
     def address_of(self, name: str) -> Val:
