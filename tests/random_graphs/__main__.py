@@ -74,6 +74,7 @@ def outcomes(seeds, checks):
 def shrunk(seed, check, crashes):
     def fault(case):
         if not crashes:
+            faulthandler.dump_traceback_later(_SECONDS_PER_CASE, exit=True)
             return outcome(case, check)[1]
         first, *_ = isolated(outcome(case, check) for _ in range(1))
         return f"{_CRASH} {first}" if isinstance(first, int) else first[1]

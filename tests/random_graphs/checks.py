@@ -16,6 +16,8 @@ from netkiln.errors import InputError, UnsupportedError
 from netkiln.ops.random import Random
 from netkiln.reference import evaluate
 
+onnxruntime.set_default_logger_severity(4)
+
 _PEER_REFUSALS = (
     peer_errors.Fail,
     peer_errors.NotImplemented,
@@ -131,7 +133,7 @@ def _run_peer(path, oracles):
         return []
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.intra_op_num_threads = 1
     try:
         session = onnxruntime.InferenceSession(path, options)
         results = [session.run(None, oracle.inputs) for oracle in oracles]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from netkiln import Error, ir
 from netkiln.reference import evaluate
 
-_EXACT = (ir.Reindex, ir.Gather, ir.Concat, ir.Constant, ir.Where, ir.If, ir.Loop)
-_TRIALS = 8
+_EXACT = (ir.Reindex, ir.Gather, ir.Concat, ir.Constant, ir.Where, ir.If, ir.Loop, ir.Max, ir.Min, ir.Abs, ir.Neg)
+_TRIALS = 24
 _MARGIN = 4
 
 
@@ -48,7 +49,7 @@ def _may_overflow(node, inputs):
 
 
 def _jitter(rng, sign, node, inputs, y):
-    if y.dtype not in ir.FLOATS or isinstance(node.op, _EXACT):
+    if y.dtype not in ir.FLOATS or isinstance(node.op, _EXACT) or getattr(node.op, "kind", "") in ("max", "min"):
         return y
     exact, facts = _wide(y.constant()), ml_dtypes.finfo(y.dtype)
     if y.dtype == ir.F16 and sign < 0 and _may_overflow(node, inputs):  # fused, it is computed in float32
@@ -94,7 +95,12 @@ class Oracle:
     def _jittered(self, trial):
         if trial not in self._trials:
             jitter = functools.partial(_jitter, np.random.default_rng(trial // 2), (-1) ** trial)
-            self._trials[trial] = Watcher(jitter).run(self._expanded, self.inputs)
+            self._trials[trial] = self.outputs
+            with suppress(Error):  # rounding may decide a size
+                outputs = Watcher(jitter).run(self._expanded, self.inputs)
+                self._trials[trial] = {
+                    name: y if (y := outputs[name]).shape == want.shape else want for name, want in self.outputs.items()
+                }
         return self._trials[trial]
 
     def objection(self, outputs, floor=0):
