@@ -36,6 +36,13 @@ def read_arrays(path: Path) -> NDArray[Any] | dict[str, NDArray[Any]]:
     return arrays
 
 
+def restored(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The array in this type if it was stored from it: narrow types become plain bytes, and strings get a width."""
+    if array.dtype == np.dtype((np.void, dtype.itemsize)) and not dtype.hasobject:
+        return array.view(dtype)
+    return array.astype(dtype) if array.dtype.kind == "U" and dtype.hasobject else array
+
+
 def write_npz(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     # numpy.savez takes names as keywords, so it cannot store an array called "file".
     with replacing(path) as staged, zipfile.ZipFile(staged, "w") as archive:

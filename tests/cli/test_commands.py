@@ -54,6 +54,7 @@ def test_run_makes_up_inputs_whose_sizes_fit_together():
         (["run", DIGITS, DIGITS], "not a .npy or .npz file"),
         (["run", DIGITS, EXAMPLES / "digits.npz"], 'there is no input "label"'),
         (["run", DIGITS, "--dim", "size=2"], "the named dims are: batch"),
+        (["run", DIGITS, "--dim", f"batch={10**14}"], "too large for this machine"),
         (["run", DIGITS, "-o", "no/out.npz"], "cannot be written"),
         (["convert", DIGITS, "m.txt"], "must end in one of .onnx"),
         (["convert", DIGITS, "m.json", "--opset", "18"], 'error: m.json: netkiln has no option "opset"'),
@@ -112,6 +113,11 @@ def test_bench_profiles_kernels_under_their_nodes_names():
     assert names <= {name for kernel in kernels for name in kernel["nodes"]}
     assert all(kernel["calls"] == 1 and kernel["bytes"] for kernel in kernels)
     assert "GFLOP/s" in command("bench", DIGITS, "--profile", "--seconds", "0.01")
+
+
+def test_a_model_without_kernels_has_an_empty_profile():
+    model = saved("g (float[2] x) => (float[2] y) { y = Identity(x) }")
+    assert command("bench", model, "--profile", "--html", "page.html", "--json") == {"kernels": []}
 
 
 def test_bench_races_a_peer():

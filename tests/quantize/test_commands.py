@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support.commands import command
@@ -79,6 +80,12 @@ def test_a_classifier_reaches_a_target_on_its_probabilities(tmp_path):
     measured = 20 * np.log10(np.linalg.norm(wanted) / np.linalg.norm(list(shares.values()) - wanted))
     assert (report["snr"], report["widened"]) == (pytest.approx(measured, abs=0.1), [])
     assert len(command(*arguments, "--min-snr", measured + 10)["widened"]) == 1
+
+
+def test_samples_of_a_type_that_numpy_stores_as_bytes_are_read():
+    netkiln.save(trace(lambda x: x.astype(np.float32) @ MATRIX, x="bf16[n, 40]"), "narrow.onnx")
+    np.save("narrow.npy", SAMPLES[0].astype(ml_dtypes.bfloat16))
+    assert command("quantize", "narrow.onnx", "int8.onnx", "--data", "narrow.npy", "--json")["snr"] > 30
 
 
 @pytest.mark.parametrize("line", ["quantize model.onnx out.onnx --data données", "simulate model.onnx --data données"])

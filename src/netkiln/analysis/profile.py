@@ -31,7 +31,10 @@ def profile(
     """The launches that run, in order."""
     with open_model(source, options._replace(profile=True), threads) as model:
         model.run(inputs)
-        executable = [x for x in model._variants.values() if isinstance(x, Executable) and x.last_frame][-1]
+        ran = [x for x in model._variants.values() if isinstance(x, Executable) and x.last_frame]
+        if not ran:  # the model needs no kernel
+            return []
+        executable = ran[-1]
         frames, until = list[list[int]](), time.perf_counter() + seconds
         while len(frames) < _FEWEST_RUNS or time.perf_counter() < until:
             model.run(inputs)

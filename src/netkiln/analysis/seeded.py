@@ -61,9 +61,12 @@ def _content(name: str, type: ir.Type, random: np.random.Generator) -> Any:
     if isinstance(type, ir.UnknownType) or type.shape is None:
         raise InputError(f'the input "{name}" is {type}, whose rank is not known; give it in a file')
     shape = [2 if size is None else max(int(size), 0) for size in type.shape]
-    if isinstance(type, ir.SequenceType):
-        return [_array(type.dtype, shape, random) for _ in range(2)]
-    return _array(type.dtype, shape, random)
+    try:
+        if isinstance(type, ir.SequenceType):
+            return [_array(type.dtype, shape, random) for _ in range(2)]
+        return _array(type.dtype, shape, random)
+    except (MemoryError, ValueError):
+        raise InputError(f'the input "{name}" would be {type}, which is too large for this machine') from None
 
 
 def _array(dtype: ir.DType, shape: list[int], random: np.random.Generator) -> ir.Array:

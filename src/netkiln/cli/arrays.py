@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from netkiln.errors import InputError, in_file
-from netkiln.numpy_files import read_arrays
+from netkiln.numpy_files import read_arrays, restored
 from netkiln.runtime.arrays import Array, storage_type
 from netkiln.runtime.builds import Options, Port
 
@@ -44,15 +44,12 @@ def gather_inputs(
 
 
 def _typed(array: Array, port: Port | None) -> Array:
-    """NumPy stores the narrow types as plain bytes."""
-    if array.dtype.kind == "V" and port and port.dtype and storage_type(port.dtype).itemsize == array.itemsize:
-        return array.view(storage_type(port.dtype))
-    return array
+    return restored(array, storage_type(port.dtype)) if port and port.dtype else array
 
 
 def flattened(values: Mapping[str, Any]) -> dict[str, Array]:
     """A sequence's elements are numbered, and an absent optional is left out."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, content in values.items():
         if isinstance(content, list):
             arrays |= {f"{name}.{at}": array for at, array in enumerate(content)}

@@ -14,7 +14,7 @@ from rich.progress import Progress
 
 from netkiln.errors import InputError, in_file
 from netkiln.ir import FLOATS, INTEGERS, Array, Graph, TensorType, Type, show_shape
-from netkiln.numpy_files import SUFFIXES, read_arrays
+from netkiln.numpy_files import SUFFIXES, read_arrays, restored
 
 Item: TypeAlias = str | PathLike[str] | Array | Mapping[str, Array]
 Data: TypeAlias = Item | Iterable[Item]
@@ -65,6 +65,7 @@ def _checked(item: Array | Mapping[str, Array], graph: Graph) -> dict[str, Array
 def _conformed(name: str, array: Array, type: Type) -> Array:
     if not isinstance(type, TensorType):
         return array
+    array = restored(array, type.dtype)
     sizes = zip(type.shape, array.shape, strict=False)
     fits = array.ndim == len(type.shape) and all(wanted == got for wanted, got in sizes if isinstance(wanted, int))
     same_kind = array.dtype == type.dtype or any({array.dtype, type.dtype} <= kind for kind in (FLOATS, INTEGERS))
