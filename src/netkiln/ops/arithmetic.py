@@ -123,5 +123,22 @@ class RoundToPowerOfTwo(Elementwise):
         return ir.Bitcast(_POWERS_OF_TWO)(code.astype(ir.U8))
 
 
+def truncate(x: Value) -> Value:
+    """Rounds towards zero."""
+    return where(x < 0, ir.ceil(x), ir.floor(x)) if x.dtype in FLOATS else x
+
+
+def is_negative(x: Value) -> Value:
+    """True of -0.0 too."""
+    return (x < 0) | (1 / x < 0)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    # Equal magnitudes are the diagonal, even if they are infinite, or the axis if they are zero.
+    angle = atan(where(equal(abs(y), abs(x)), abs(Sign()(y)), abs(y / x)))
+    angle = where(is_negative(x), math.pi - angle, angle)
+    return where(is_negative(y), -angle, angle)
+
+
 def _with_sign_of(x: Value, magnitude: Value) -> Value:
     return where(x < 0, -magnitude, magnitude)

@@ -25,7 +25,7 @@ def merge_heads(x: Value) -> Value:
 def _grouped_product(a: Value, b: Value) -> Value:
     """a @ b, where consecutive heads of a share one head of b."""
     (batch, heads, rows, depth), shared = a.shape, b.shape[1]
-    return (a.reshape(batch, shared, heads // shared * rows, depth) @ b).reshape(batch, heads, rows, b.shape[3])
+    return (a.reshape(batch, shared, heads // (shared or 1) * rows, depth) @ b).reshape(batch, heads, rows, b.shape[3])
 
 
 class Attention(Op):
@@ -50,7 +50,7 @@ class Attention(Op):
         message = f"the queries {q.type}, keys {k.type} and values {v.type} do not agree"
         if {q.rank, k.rank, v.rank} != {4}:
             raise ModelError(f"{message}: each needs rank 4")
-        pairs = [(q.shape[0], k.shape[0]), (q.shape[3], k.shape[3]), (q.shape[1] % k.shape[1], 0)]
+        pairs = [(q.shape[0], k.shape[0]), (q.shape[3], k.shape[3]), (q.shape[1] % (k.shape[1] or 1), 0)]
         for a, b in (*pairs, *zip(k.shape[:3], v.shape[:3], strict=True)):
             ir.require_equal(a, b, message)
         if mask is not None:
