@@ -6,6 +6,8 @@ import pytest
 
 import netkiln
 from netkiln import ir
+from netkiln.build import trace
+from netkiln.ops.normalization import Softmax
 
 ONES = "s = Constant<value_ints=[2000000000]>() c = ConstantOfShape<value=int64[1]{1}>(s)"
 
@@ -53,8 +55,28 @@ def test_a_senseless_input_is_refused(header):
         ir.parse(f"graph({header}) -> ():\n    pass")
 
 
+def test_text_may_have_a_byte_order_mark_crlf_and_any_names():
+    graph = ir.parse("\ufeffgraph(größe: f32[n]) -> 結果:\r\n    結果 = größe + 1\r\n")
+    assert (list(graph.inputs), list(graph.outputs)) == (["größe"], ["結果"])
+
+
+def test_text_is_never_run(tmp_path):
+    with pytest.raises(netkiln.Error, match="no operator"):
+        ir.parse(f"graph() -> y:\n    y = open({str(tmp_path / 'marker')!r}, 'w')")
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_operator_whose_name_is_not_text_is_refused(tmp_path):
     path = saved(tmp_path, "t = First(x) y = Other(t)")
     path.write_bytes(path.read_bytes().replace(b"Other", b"\xffther"))
     with pytest.raises(netkiln.Error, match="not UTF-8"):
         netkiln.load(path)
+
+
+def test_attention_with_no_heads_compiles():
+    def attend(q, k):
+        return Softmax((3,))(q @ k.swapaxes(2, 3)) @ k
+
+    x = np.zeros((2, 0, 3, 4), np.float32)
+    model = netkiln.compile(trace(attend, q="f32[2, 0, 3, 4]", k="f32[2, 0, 3, 4]"))
+    assert model.run({"q": x, "k": x})["output"].shape == x.shape

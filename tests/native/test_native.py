@@ -86,22 +86,33 @@ def test_an_unknown_operator_is_kept_but_not_compiled(edited, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version is 2"),
+        ('"version": 1', '"version": 2', "format version is 2, .* upgrade"),
         ('"format": "netkiln"', '"model_type": "bert"', "not a netkiln model"),
         ('"nodes": [', '"nodes": ', "not valid JSON"),
-        ("version1.weights", "../version1.weights", "not beside the model"),
+        ("version1.weights", "../version1.weights", "outside the folder"),
         ("version1.weights", "missing", "cannot read"),
         ("version1.weights.safetensors", "edited.json", "weights file .* is damaged"),
+        ('"array": "3d54', '"array": "0000', "belongs to another model"),
         ('"step": 2', '"step": "2; exit()"', "Slice.step cannot be"),
         ('"step": 2', '"stride": 2', "Slice has no field stride"),
         ('"shape": [12]', '"shape": [12000]', "damaged"),
         ('"inputs": [0]', '"inputs": [999]', "damaged"),
+        ('"inputs": [6, 1]', '"inputs": [7, 1]', "damaged"),  # its own output
+        pytest.param('"step": 2', '"step": ' + "[" * 100_000, "not valid JSON", id="nested"),
         ('"op": "relu"', '"op": "add"', "add takes 2 inputs"),
     ],
 )
 def test_a_bad_file_gets_one_message(edited, old, new, message):
     with pytest.raises(netkiln.Error, match=f"(?s)edited.json.*{message}"):
         netkiln.load(edited(old, new))
+
+
+def test_a_formula_cannot_double_without_end(edited):
+    last = '{"sum": [[1, {"size": 0}], [1, {"size": 10}]]}'
+    squares = "".join(f', {{"sum": [[{{"size": {at}}}, {{"size": {at}}}]]}}' for at in range(11, 80))
+    for first in (last, '{"sum": [[3]]}'):
+        with pytest.raises(netkiln.Error, match=r"too long|cannot be"):
+            netkiln.load(edited(last, first + squares))
 
 
 def test_a_byte_order_mark_and_crlf_are_read(edited):

@@ -14,6 +14,9 @@ from netkiln.errors import ModelError, UnsupportedError, in_file
 if TYPE_CHECKING:
     from netkiln.ir import Graph
 
+MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+"""What Python raises where a file's data has the wrong form. A reader turns these into a ModelError."""
+
 
 class Format(NamedTuple):
     package: str
@@ -84,7 +87,10 @@ def read(path: Path, shapes: Mapping[str, Sequence[int | str]] | None = None) ->
     """`shapes` replace the inputs' own, in a format that allows that."""
     plugins.load()
     with in_file(path), package_of(format := detect(path)) as package:
-        graph: Graph = package.read(path, shapes=shapes) if format is ONNX else package.read(path)
+        try:
+            graph: Graph = package.read(path, shapes=shapes) if format is ONNX else package.read(path)
+        except MemoryError:
+            raise UnsupportedError("there is not enough memory to read it") from None
         return graph
 
 

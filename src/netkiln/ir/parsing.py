@@ -67,7 +67,7 @@ def parse_type(text: str) -> ir.Type:
 
 
 def _statements(text: str) -> list[ast.stmt]:
-    source = _TOKENS.sub(_unquoted, textwrap.dedent(text))
+    source = _TOKENS.sub(_unquoted, textwrap.dedent(text.removeprefix("\ufeff")))
     source = _HEADER.sub(lambda m: f"{m[1]}def {m[2] or 'graph'}({m[3]}) -> ({m[4]}):", source)
     try:
         return ast.parse(source).body

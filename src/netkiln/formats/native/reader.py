@@ -14,15 +14,14 @@ import safetensors
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError, in_file
-from netkiln.files import mapped
+from netkiln.files import beside, mapped
+from netkiln.formats import MISFITS
 from netkiln.formats.native.schema import TYPES, VERSION, Unregistered, conforms, field_types, find_operator
 from netkiln.ir import dims
 from netkiln.ir.dtypes import BY_NAME
 
 Json = Any
 _T = TypeVar("_T")
-
-_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, AssertionError)
 
 
 def read(path: Path, *, distinct_dims: bool = False, overridden: Collection[str] = ()) -> ir.Graph:
@@ -31,11 +30,11 @@ def read(path: Path, *, distinct_dims: bool = False, overridden: Collection[str]
         document = _document(path)
         has_twin = "assuming_nothing" in document
         try:
-            decoder = _Decoder(document["sizes"], _tensors(path.parent, document["weights"]))
+            decoder = _Decoder(document["sizes"], _tensors(beside(path, document["weights"])))
             stored = decoder.graph(document["assuming_nothing" if has_twin and distinct_dims else "graph"])
             baked = stored.defaults.keys() - set(overridden) if has_twin and distinct_dims else ()
             graph = ir.rebuild(stored, values={name: stored.defaults[name] for name in baked})
-        except _DAMAGE as error:
+        except (*MISFITS, RecursionError, AssertionError) as error:
             raise ModelError(f"the graph is damaged ({type(error).__name__}: {error})") from None
     graph.defaults = stored.defaults
     if has_twin and not distinct_dims:
@@ -50,23 +49,24 @@ def _document(path: Path) -> dict[str, Json]:
         raise ModelError(f"this is not valid JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != "netkiln":
         raise ModelError("this JSON file is not a netkiln model")
-    if document.get("version") != VERSION:
-        raise UnsupportedError(f"its format version is {document.get('version')}, but this netkiln reads {VERSION}")
+    if (version := document.get("version")) != VERSION:
+        raise UnsupportedError(
+            f"its format version is {version!r:.20}, but this netkiln reads {VERSION}; upgrade netkiln"
+        )
     return document
 
 
-def _tensors(folder: Path, name: str) -> dict[str, memoryview]:
+def _tensors(path: Path) -> dict[str, memoryview]:
     """Each tensor's bytes, mapped. The library checks the layout, but would copy."""
-    if Path(name).name != name:
-        raise ModelError(f'the weights file "{name}" is not beside the model')
-    content = mapped(folder / name)
+    content = mapped(path)
     try:
-        safetensors.safe_open(folder / name, "numpy")
+        safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
-        raise ModelError(f'the weights file "{name}" is damaged: {error}') from None
+        raise ModelError(f'the weights file "{path.name}" is damaged: {error}') from None
     start = 8 + int.from_bytes(content[:8], "little")
-    spans = {key: entry.get("data_offsets") for key, entry in json.loads(bytes(content[8:start])).items()}
-    return {key: content[start + span[0] : start + span[1]] for key, span in spans.items() if span}
+    header = json.loads(bytes(content[8:start]))
+    spans = {key: entry["data_offsets"] for key, entry in header.items() if key != "__metadata__"}
+    return {key: content[start + first : start + stop] for key, (first, stop) in spans.items()}
 
 
 def _checked(content: _T, hint: Any, what: str) -> _T:
@@ -98,7 +98,8 @@ class _Decoder:
                 return ir.RUN_COUNT
             case {"function": function, "of": arguments}:
                 return dims.FUNCTIONS[function](*self.shape(arguments))
-        return sum(dims.product(self.shape(factors)) for factors in stored["sum"])
+        total = sum(dims.product(self.shape(factors)) for factors in stored["sum"])
+        return _checked(total, ir.Expr, "a formula")
 
     def graph(self, stored: Json) -> ir.Graph:
         declared = {name: self.type(type) for name, type in stored["inputs"].items()}
@@ -124,9 +125,8 @@ class _Decoder:
                 implementation=_checked(stored.get("implementation"), str | None, "an implementation"),
             )
             for output, type in zip(outputs, types, strict=True):
-                values[output["id"]] = ir.Value(
-                    type, self.builder, node, _checked(output["name"], str | None, "a name")
-                )
+                name = _checked(output["name"], str | None, "a name")
+                values[output["id"]] = ir.Value(type, self.builder, node, name)
             node.outputs = tuple(values[output["id"]] for output in outputs)
             return node
 
@@ -171,4 +171,6 @@ class _Decoder:
         if "strings" in stored:
             strings = _checked(self.field(stored["strings"]), tuple[str | bytes, ...], "a string tensor")
             return np.array(strings, ir.STRING).reshape(stored["shape"])
+        if stored["array"] not in self.tensors:
+            raise ModelError("the weights file lacks one of its tensors, so it belongs to another model")
         return np.frombuffer(self.tensors[stored["array"]], BY_NAME[stored["element"]]).reshape(stored["shape"])

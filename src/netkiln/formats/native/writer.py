@@ -36,7 +36,10 @@ def write(graph: ir.Graph, path: Path) -> None:
     document = {"format": "netkiln", "version": VERSION, "weights": weights, "sizes": encoder.sizes, **graphs}
     with replacing(path) as staged:
         staged.touch()
-        safetensors.numpy.save_file(encoder.tensors, staged.with_name(weights))
+        try:
+            safetensors.numpy.save_file(encoder.tensors, staged.with_name(weights))
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None  # such as a full disk
         staged.with_name(weights).chmod(staged.stat().st_mode)  # the library makes its file private
         staged.write_text(_laid_out(document, 3) + "\n")
 
