@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 import zipfile
 from pathlib import Path
 
@@ -55,7 +56,14 @@ def test_a_guard_is_not_run(tmp_path):
 
 @pytest.mark.parametrize(
     "claim",
-    [{"sizes": [{"as_int": 10**6}]}, {"strides": [{"as_int": -1}]}, {"storage_offset": {"as_int": 1}}, {"sizes": 3}],
+    [
+        {"sizes": [{"as_int": 10**6}]},
+        {"strides": [{"as_int": -1}]},
+        {"storage_offset": {"as_int": 1}},
+        {"sizes": 3},
+        {"sizes": [{"as_int": 5}], "strides": [{"as_int": 2**60}]},  # the last byte's offset wraps round to 0
+        {"sizes": [{"as_int": 2**40}], "strides": [{"as_int": 0}]},
+    ],
 )
 def test_a_weight_must_lie_within_its_member(tmp_path, claim):
     path = edited(tmp_path, "weights_config.json", lambda d: d["config"]["linear.bias"]["tensor_meta"].update(claim))
@@ -69,9 +77,51 @@ def test_a_cut_file_is_refused(tmp_path):
         netkiln.load(path)
 
 
-def test_a_faulty_call_is_named(tmp_path):
-    def edit(document):
-        next(node for node in document["graph_module"]["graph"]["nodes"] if node["name"] == "linear")["inputs"] = []
+def test_without_pytorch_the_operators_that_need_it_are_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(netkiln.Error, match=r"decompose hardshrink; run pip install 'netkiln\[torch\]'"):
+        netkiln.load(edited(tmp_path, "model.json", lambda d: append_call(d, "hardshrink", "x", outputs=[])))
 
-    with pytest.raises(netkiln.Error, match='node "linear"'):
+
+def test_a_compressed_member_is_not_unpacked(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "model.pt2", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("model/models/model.json", bytes(1 << 20))
+    with pytest.raises(netkiln.Error, match="is compressed"):
+        netkiln.load(path)
+
+
+def linear_call(document):
+    return next(node for node in document["graph_module"]["graph"]["nodes"] if node["name"] == "linear")
+
+
+def append_call(document, target, argument, outputs):
+    inputs = [{"arg": {"as_tensor": {"name": argument}}, "kind": 1}]
+    call = {"name": "last", "target": target, "inputs": inputs, "outputs": outputs}
+    document["graph_module"]["graph"]["nodes"].append(call)
+
+
+def square_again_and_again(document):
+    def size(at):
+        return {"as_sym_int": {"as_name": f"n{at}"}} if at else {"as_int": 3}
+
+    document["graph_module"]["graph"]["nodes"] += [
+        {"target": "_operator.mul", "inputs": [{"arg": size(at), "kind": 1}] * 2, "outputs": [size(at + 1)]}
+        for at in range(60)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda d: linear_call(d).update(inputs=[]), 'node "linear"'),
+        (lambda d: append_call(d, "sum", "x", outputs=[]), 'node "last"'),
+        (lambda d: linear_call(d)["inputs"][0].update(arg={"as_int": "1"}), "not a sound"),
+        (lambda d: d["schema_version"].update(major=9), "has schema 9"),
+        (lambda d: d.update(guards_code=["(" * 30 + "3" + ") ** 8" * 30]), "more than 64 bits"),
+        (lambda d: append_call(d, "neg", "y", outputs=[{"as_tensor": {"name": "y"}}]), '"y" is used before it is'),
+        (square_again_and_again, "more than 64 bits"),
+    ],
+)
+def test_a_bad_program_is_refused_with_its_cause(edit, message, tmp_path):
+    with pytest.raises(netkiln.Error, match=message):
         netkiln.load(edited(tmp_path, "model.json", edit))

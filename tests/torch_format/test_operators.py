@@ -244,6 +244,23 @@ CASES = {
         for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")
         for size in ({"scale_factor": 2}, {"scale_factor": 1.3}, {"size": (4, 9)})
     ],
+    "resizing to the same size": lambda x: (
+        F.interpolate(x, scale_factor=(1.1, 2.0), mode="bilinear"),
+        F.interpolate(x, scale_factor=1.1, mode="bicubic"),
+        F.interpolate(x, scale_factor=(1.1, 1.5), mode="bicubic", antialias=True),
+    ),
+    "edges": lambda x: (
+        SPECIAL // SPECIAL[:, None],
+        (x > 0).sign(),
+        (x > 0).add(x < 1, alpha=False),
+        x[:, :0].chunk(2, 1),
+    ),
+    "complex casts": lambda x: (
+        torch.complex(x, -x).float().abs(),
+        torch.complex(x.relu(), (-x - 1).relu()).bool(),
+        torch.view_as_real(torch.complex(x, x).cdouble() * 1e30 * 1e30),
+        torch.view_as_real((torch.complex(B, B) + x)[:, 1]),
+    ),
     "smooth resizing": lambda x: (
         F.interpolate(x, 11, mode="bilinear", align_corners=True),
         *(F.interpolate(x, (3, 8), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")),

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from support.pytorch import assert_close, exported, normal, run  # noqa: E402
+from support.pytorch import Function, assert_close, exported, normal, run  # noqa: E402
 
 
 def small_network():
@@ -63,6 +63,19 @@ def test_the_exports_assumptions_are_checked(tmp_path, stored):
     for size in (5, 10):
         with pytest.raises(netkiln.Error, match="exported for inputs with"):
             run(model, normal(size))
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_sizes_that_follow_from_another(tmp_path, stored):
+    def function(x, longer, shorter):
+        return longer[1:] + x, shorter + x[1:]
+
+    size = torch.export.Dim("size", min=3, max=9)
+    shapes = (({0: size}, {0: size + 1}, {0: size - 1}),)
+    program = torch.export.export(Function(function), (normal(4), normal(5), normal(3)), dynamic_shapes=shapes)
+    torch.export.save(program, path := tmp_path / "model.pt2")
+    args = normal(6), normal(7), normal(5)
+    assert_close(run(netkiln.compile(path if stored else program), *args).values(), function(*args))
 
 
 def test_integer_inputs():

@@ -2,16 +2,19 @@
 
 import io
 import json
+import math
+import operator
 import re
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.formats import MISFITS
 from netkiln.formats.torch.program import (
     Body,
     Call,
@@ -24,12 +27,14 @@ from netkiln.formats.torch.program import (
     flattened,
     layout_of,
     output_labels,
+    target_of,
 )
 
 Json = Mapping[str, Any]
 
 _SCHEMA_MAJOR = 8
 _KEYWORD = 2
+_MOST_REPEATS = 1 << 28  # the elements that a weight may have beyond those stored, through strides that overlap
 _PICKLED = (
     "this is a pickled checkpoint, which could run code, so it is not read; "
     "write a .pt2 file with torch.export.save(torch.export.export(model, inputs), path)"
@@ -57,16 +62,7 @@ def read_archive(content: memoryview) -> Program:
         if len(models) != 1:
             raise ModelError(f"the archive holds {len(models)} exported programs, not one")
         return _program(archive, models[0].removeprefix("models/").removesuffix(".json"))
-    except (
-        zipfile.BadZipFile,
-        struct.error,
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except (zipfile.BadZipFile, struct.error, RecursionError, NotImplementedError, *MISFITS) as error:
         raise ModelError(f"this is not a sound .pt2 archive ({type(error).__name__}: {error})") from None
 
 
@@ -101,6 +97,8 @@ class _Archive:
         if info.compress_type != zipfile.ZIP_STORED:
             raise UnsupportedError(f'"{name}" is compressed, which torch.export.save never does')
         start = info.header_offset + 30 + sum(struct.unpack_from("<HH", self.content, info.header_offset + 26))
+        if not 0 <= info.header_offset <= start + info.file_size <= len(self.content):
+            raise zipfile.BadZipFile(f'"{name}" lies beyond the file')
         return self.content[start : start + info.file_size]
 
     def json_of(self, name: str) -> Any:
@@ -117,13 +115,18 @@ class _Archive:
 
 
 def _array(content: memoryview, meta: Json) -> ir.Array:
-    dtype, shape = _dtype(meta["dtype"]), [size["as_int"] for size in meta["sizes"]]
+    dtype, start = _dtype(meta["dtype"]), _integer(meta["storage_offset"]["as_int"])
+    shape, strides = ([_integer(size["as_int"]) for size in meta[key]] for key in ("sizes", "strides"))
     if 0 in shape:
         return np.empty(shape, dtype)
-    if not content:  # NumPy checks no bounds on an empty buffer
+    if not content:
         raise ModelError("a weight has no data; was the model exported with fake or meta tensors?")
-    strides = [stride["as_int"] * dtype.itemsize for stride in meta["strides"]]
-    return np.ndarray(shape, dtype, content, meta["storage_offset"]["as_int"] * dtype.itemsize, strides)
+    # NumPy's own check of the bounds can overflow.
+    stored = len(content) // dtype.itemsize
+    last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if min([start, *shape, *strides]) < 0 or last >= stored or math.prod(shape) > stored + _MOST_REPEATS:
+        raise ValueError(f"a weight of the shape {shape} does not lie within its {len(content)} bytes")
+    return np.ndarray(shape, dtype, content, start * dtype.itemsize, [stride * dtype.itemsize for stride in strides])
 
 
 def _dtype(code: int) -> ir.DType:
@@ -140,7 +143,7 @@ def _program(archive: _Archive, model: str) -> Program:
     graph, inputs, weights = module["graph"], [], {}
     for kind, spec in map(_only, module["signature"]["input_specs"]):
         if kind in _WEIGHT_NAMES:
-            weights[Ref(spec["arg"]["name"])] = tensors[spec[_WEIGHT_NAMES[kind]]]
+            weights[Ref(str(spec["arg"]["name"]))] = tensors[spec[_WEIGHT_NAMES[kind]]]
         elif kind == "user_input" and isinstance(ref := _argument(spec["arg"]), Ref):
             meta = graph["tensor_values"].get(ref.name)
             shape = tuple(map(_size, meta["sizes"])) if meta else ()
@@ -159,12 +162,19 @@ def _only(union: Json) -> tuple[str, Any]:
     return item
 
 
+def _integer(number: Any) -> int:
+    if not -(2**63) <= (whole := operator.index(number)) < 2**64:
+        raise ValueError("an integer has more than 64 bits")
+    return whole
+
+
 def _size(size: Json) -> int | Size:
     if "as_int" in size:
-        return int(size["as_int"])
+        return _integer(size["as_int"])
     text, hint = size["as_expr"]["expr_str"], size["as_expr"].get("hint") or {}
-    symbol = re.match(r"Symbol\('(\w+)'", text)
-    return Size(symbol[1] if symbol else text, int(hint.get("as_int", -1)))
+    # SymPy's spelling, cut down: "s0" or "Add(s0, 1)".
+    label = re.sub(r"Symbol\('(\w+)'[^()]*\)|Integer\((-?\d+)\)", lambda atom: atom[1] or atom[2], text)
+    return Size(label, _integer(hint.get("as_int", -1)))
 
 
 def _layout(meta: Json) -> Layout:
@@ -175,7 +185,7 @@ def _layout(meta: Json) -> Layout:
 def _body(graph: Json) -> Body:
     calls = []
     for node in graph["nodes"]:
-        target = node["target"].removeprefix("torch.ops.").removeprefix("aten.").removesuffix(".default")
+        target = target_of(node["target"])
         args = [_argument(given["arg"]) for given in node["inputs"] if given["kind"] != _KEYWORD]
         kwargs = {given["name"]: _argument(given["arg"]) for given in node["inputs"] if given["kind"] == _KEYWORD}
         calls.append(Call(str(node.get("name") or ""), target, args, kwargs, _refs(node["outputs"])))
@@ -187,19 +197,20 @@ def _refs(arguments: list[Json]) -> list[Ref | None]:
     return [found if isinstance(found, Ref) else None for found in flattened(list(map(_argument, arguments)))]
 
 
+_LITERALS: dict[str, Callable[[Any], Any]] = {"as_int": _integer, "as_float": float, "as_bool": bool, "as_string": str}
+
+
 def _argument(union: Json) -> Any:
     kind, content = _only(union)
+    if convert := _LITERALS.get(kind.removesuffix("s")):
+        return list(map(convert, content)) if kind.endswith("s") else convert(content)
     match kind:
         case "name" | "as_name":
             return Ref(str(content))
         case "as_none" | "as_device" | "as_layout" | "as_memory_format":
             return None
-        case "as_int" | "as_bool" | "as_string" | "as_ints" | "as_bools" | "as_strings" | "as_int_lists":
-            return content
-        case "as_float":
-            return float(content)
-        case "as_floats":
-            return list(map(float, content))
+        case "as_int_lists":
+            return [list(map(_integer, row)) for row in content]
         case "as_scalar_type":
             return _dtype(content)
         case "as_graph":

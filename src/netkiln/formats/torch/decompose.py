@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from netkiln.errors import Error, UnsupportedError
+from netkiln.errors import Error, ModelError, UnsupportedError
 from netkiln.formats.torch.exported import as_data
-from netkiln.formats.torch.program import Body, Call, Program, Ref, Size
+from netkiln.formats.torch.program import Body, Call, Program, Ref, Size, target_of
 from netkiln.formats.torch.reader import obstacles
+from netkiln.formats.torch.rows.control import within_64_bits
 from netkiln.formats.torch.table import ROWS
 from netkiln.formats.torch.tensors import as_tensor, torch_dtype
 
 _MODULES = {"_operator": operator, "math": math, "torch": torch, "higher_order": torch.ops.higher_order}
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _TEXT_ARGUMENTS = {
     *("approximate", "assert_msg", "equation", "indexing", "interpolation", "mode", "norm", "ord", "p", "pad_mode"),
     *("padding", "reduce", "rounding_mode", "side", "UPLO"),
@@ -69,7 +71,7 @@ def _reporting(task: str) -> Iterator[None]:
 def _decomposed(program: torch.export.ExportedProgram, original: Program) -> Program:
     table = torch.export.default_decompositions()
     for op in list(table.keys()):
-        if str(op).removeprefix("aten.").removesuffix(".default") in ROWS:
+        if target_of(str(op)) in ROWS:
             table.pop(op)
     with _reporting("decompose the program"):
         result = as_data(program.run_decompositions(table))
@@ -106,15 +108,17 @@ def _invoke(call: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
             return functools.partial(_call_body, x)
         return torch_dtype(x) if isinstance(x, np.dtype) else x
 
-    args, kwargs = (
-        list(map(converted, args)),
-        {name: converted(x) for name, x in kwargs.items() if x is not None or name == "rounding_mode"},
-    )
+    args = list(map(converted, args))
+    kwargs = {name: converted(x) for name, x in kwargs.items() if x is not None or name == "rounding_mode"}
     module, _, name = call.target.partition(".")
     if call.target.startswith("higher_order.wrap") and call.target in ROWS:
         return ROWS[call.target](*args)
     if module in _MODULES and call.target in ROWS:
-        return getattr(_MODULES[module], name)(*args)
+        if module in ("_operator", "math") and not all(isinstance(x, _NUMBERS) for x in args):
+            raise ModelError(f"{call.target} takes numbers")
+        if call.target == "_operator.pow" and isinstance(args[1], int) and args[1] > 64:
+            raise UnsupportedError(f"a size to the power of {args[1]} is too large")
+        return within_64_bits(getattr(_MODULES[module], name)(*args))
     return _aten_operator(call.target)(*args, **kwargs)
 
 

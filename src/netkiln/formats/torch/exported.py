@@ -19,6 +19,7 @@ from netkiln.formats.torch.program import (
     flattened,
     layout_of,
     output_labels,
+    target_of,
 )
 from netkiln.formats.torch.tensors import as_array, numpy_dtype
 
@@ -52,7 +53,7 @@ def _size(size: Any) -> int | Size:
 
 def _target(function: Any) -> str:
     if isinstance(function, torch._ops.OpOverload):
-        return str(function).removeprefix("aten.").removesuffix(".default")
+        return target_of(str(function))
     if isinstance(function, torch._ops.HigherOrderOperator):
         return f"higher_order.{function.name()}"
     return f"{function.__module__}.{function.__name__}"

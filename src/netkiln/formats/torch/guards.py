@@ -28,7 +28,7 @@ def check_guard(guard: str, inputs: Mapping[str, Any]) -> None:
     """A guard on anything but sizes, such as a stride, does not concern the graph."""
     try:
         holds = _evaluate(ast.parse(guard, mode="eval").body, inputs)
-    except (SyntaxError, LookupError):
+    except (SyntaxError, LookupError, MemoryError):  # the last is how Python's parser reports a full stack
         if ".size()" in guard and ".stride()" not in guard:
             warnings.warn(f"the export assumes {guard}, which is not checked when the model runs", stacklevel=2)
         return

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from netkiln.errors import UnsupportedError
+from netkiln.errors import ModelError, UnsupportedError
 from netkiln.ir import Array, DType
 
 
@@ -51,6 +51,8 @@ class Body:
         def resolved(argument: Any) -> Any:
             if isinstance(argument, list):
                 return [resolved(item) for item in argument]
+            if isinstance(argument, Ref) and argument not in values:
+                raise ModelError(f'"{argument.name}" is used before it is defined')
             return values[argument] if isinstance(argument, Ref) else argument
 
         for call in self.calls:
@@ -85,6 +87,10 @@ class Program:
     """What the export assumed about the inputs' sizes, as Python expressions."""
     original: Program | None = None
     """The program that this one was decomposed from, whose names and guards still hold."""
+
+
+def target_of(qualified_name: str) -> str:
+    return qualified_name.removeprefix("torch.ops.").removeprefix("aten.").removesuffix(".default")
 
 
 def flattened(nested: Any) -> Iterator[Any]:

@@ -9,14 +9,14 @@ from typing import Any
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.formats import MISFITS
 from netkiln.formats.torch import rows  # noqa: F401 (fills the table)
 from netkiln.formats.torch.guards import check_guard
-from netkiln.formats.torch.program import Body, Call, Input, Program, Ref, Size, flattened
+from netkiln.formats.torch.program import Body, Call, Input, Layout, Program, Ref, Size, flattened
 from netkiln.formats.torch.table import ROWS, VIEWS, Complex, Row
 from netkiln.ops.shapes import signed_sizes_in
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 def functional(target: str) -> str:
@@ -57,17 +57,22 @@ def translate(program: Program) -> ir.Graph:
             results = _run(program.body, values)
             labels = iter(label for label in original.outputs if isinstance(label, str))
             outputs = [(next(labels) if isinstance(label, str) else names[label]) for label in program.outputs]
+            if len(set(outputs)) < len(outputs):
+                raise UnsupportedError("a result has the name of an input that the model overwrites")
             return builder.finish({name: _tensor(y) for name, y in zip(outputs, results, strict=True) if y is not None})
-        except _MISFITS as error:
+        except (*MISFITS, RecursionError) as error:
             raise ModelError(f"the program is not sound ({type(error).__name__}: {error})") from error
+
+
+def _symbol_name(label: str) -> str:
+    """A size such as `s0 - 1` is a symbol of its own, which a guard ties to `s0`."""
+    return "_".join(re.findall(r"\w+", label.replace("-", " minus ")))
 
 
 def _input(builder: ir.Builder, name: str, given: Input) -> "ir.Value | ir.Dim":
     if given.dtype.kind == "c":
         raise UnsupportedError(f'the input "{name}" is complex; pass it through torch.view_as_real')
-    shape = tuple(
-        ir.symbol(re.sub(r"\W+", "_", size.label)) if isinstance(size, Size) else size for size in given.shape
-    )
+    shape = tuple(ir.symbol(_symbol_name(size.label)) if isinstance(size, Size) else size for size in given.shape)
     value = builder.input(name, ir.TensorType(given.dtype, shape))
     return signed_sizes_in(value)[0] if given.is_number else value
 
@@ -106,17 +111,27 @@ def _invoke(body: Body, call: Call, args: list[Any], kwargs: dict[str, Any]) -> 
     kwargs = {name: x for name, x in kwargs.items() if name not in _PLACEMENT and name != "dtype"}
     with ir.current_builder().at(ir.Origin(call.name, call.target)):
         try:
-            if "dtype" in _keywords(row):
-                kwargs["dtype"] = next(filter(None, layouts)).dtype
+            if "dtype" in _keywords(row) and (first := next(filter(None, layouts), None)):
+                kwargs["dtype"] = first.dtype
             if "storage_order" in _keywords(row):
                 kwargs["storage_order"] = body.layouts[call.args[0].name].storage_order
             results = list(flattened(row(*args, **kwargs)))
-        except _MISFITS as error:
+        except MISFITS as error:
             if any(isinstance(x, Complex) for x in flattened(args)):
                 raise UnsupportedError("it is not supported on complex tensors") from None
             raise ModelError(f"its arguments do not fit together: {error}") from error
-        for at, (ref, layout) in enumerate(zip(call.results[: len(results)], layouts, strict=False)):
-            if ref and layout and isinstance(results[at], ir.Value):
-                results[at] = results[at].astype(layout.dtype)
-                results[at].name = results[at].name or ref.name
-        return results
+        recorded = zip(results, call.results, layouts, strict=False)
+        return [_as_recorded(y, ref, layout) if ref and layout else y for y, ref, layout in recorded]
+
+
+def _as_recorded(result: Any, ref: Ref, layout: Layout) -> Any:
+    """The result in the element type that the export found."""
+    if isinstance(result, Complex):
+        if layout.dtype.kind == "c":
+            part = ir.F32 if layout.dtype.itemsize == 8 else ir.F64
+            return Complex(result.real.astype(part), result.imag.astype(part))
+        result = result.real.astype(ir.BOOL) | result.imag.astype(ir.BOOL) if layout.dtype == ir.BOOL else result.real
+    if isinstance(result, ir.Value):
+        result = result.astype(layout.dtype)
+        result.name = result.name or ref.name
+    return result

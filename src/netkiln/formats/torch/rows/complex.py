@@ -5,10 +5,10 @@ from typing import Any
 
 from netkiln import ir
 from netkiln.formats.torch.program import flattened
-from netkiln.formats.torch.rows import shapes  # noqa: F401 (its rows are extended here)
-from netkiln.formats.torch.rows.pointwise import atan2
+from netkiln.formats.torch.rows import pointwise, shapes  # noqa: F401 (their rows are extended here)
 from netkiln.formats.torch.table import ROWS, Complex, Row, Scalar, cast, reads, rows
 from netkiln.ir import Dim, Value, dims
+from netkiln.ops.arithmetic import atan2
 from netkiln.ops.signal import CosineWindow, Dft
 
 
@@ -63,6 +63,10 @@ rows(
 )
 
 
+def _as_complex(z: "Complex | Scalar", part: ir.DType) -> Complex:
+    return z if isinstance(z, Complex) else Complex(real := cast(z, part), ir.full(real.shape, 0, part))
+
+
 def _also_on_complex(name: str, function: Row) -> None:
     """Extends a row. Its function sees every operand as complex."""
     on_reals = ROWS[name]
@@ -71,9 +75,7 @@ def _also_on_complex(name: str, function: Row) -> None:
         part = next((z.real.dtype for z in operands if isinstance(z, Complex)), None)
         if part is None:
             return on_reals(*operands, dtype=dtype, **kwargs)
-        return function(
-            *(z if isinstance(z, Complex) else Complex(cast(z, part), cast(0, part)) for z in operands), **kwargs
-        )
+        return function(*(_as_complex(z, part) for z in operands), **kwargs)
 
     ROWS[name] = row
 

@@ -19,12 +19,20 @@ def _item(x: Value) -> Scalar:
     return x.reshape().astype(ir.F64 if x.dtype in ir.FLOATS else ir.BOOL)
 
 
+def within_64_bits(number: Any) -> Any:
+    """Python's integers could double their length with each call."""
+    factors = dims.terms(number).values() if isinstance(number, int | ir.Expr) else ()
+    if any(factor.bit_length() > 64 for factor in factors):
+        raise UnsupportedError("arithmetic on sizes gives more than 64 bits")
+    return number
+
+
 def _on_numbers(on_dims: Row, on_values: Row) -> Row:
     """Integers stay dims; floats and bools are scalar tensors."""
 
     def row(*operands: Scalar) -> Any:
         if all(type(x) is int or isinstance(x, ir.Expr) for x in operands):
-            return on_dims(*operands)
+            return within_64_bits(on_dims(*operands))
         return on_values(*map(ir.as_value, operands))
 
     return row

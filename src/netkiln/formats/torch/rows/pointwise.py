@@ -11,6 +11,7 @@ from netkiln.formats.torch.table import Row, Scalar, cast, reads, rows
 from netkiln.ir import DType, Value
 from netkiln.ops import activations as act
 from netkiln.ops import arithmetic
+from netkiln.ops.arithmetic import atan2, is_negative, truncate
 from netkiln.ops.normalization import per_channel
 
 
@@ -32,32 +33,22 @@ def _scaled(x: Value, factor: Scalar) -> Value:
     return x if factor == 1 else x * cast(factor, x.dtype)
 
 
-def _trunc(x: Value) -> Value:
-    return ir.where(x < 0, ir.ceil(x), ir.floor(x)) if x.dtype in ir.FLOATS else x
-
-
 def _rounding(function: Row) -> Row:
     return lambda x: function(x) if x.dtype in ir.FLOATS else x
 
 
 def _divide(a: Value, b: Value, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode != "floor":
-        return _trunc(ir.Div()(a, b)) if rounding_mode == "trunc" else a / b
+        return truncate(ir.Div()(a, b)) if rounding_mode == "trunc" else a / b
     if a.dtype not in ir.FLOATS:
         return a // b
-    return ir.where(ir.equal(b, 0), a / b, ir.round_even((a - a % b) / b))  # as Python's: 1 // 0.1 is 9
+    rest = ir.Rem()(a, b)  # as in Python, where 1 // 0.1 is 9
+    overshoots = ~ir.equal(rest, 0) & ((rest < 0) ^ (b < 0))
+    return ir.where(ir.equal(b, 0), a / b, ir.round_even((a - rest) / b) - overshoots.astype(a.dtype))
 
 
-def _is_negative(x: Value) -> Value:
-    """True of -0.0 too."""
-    return (x < 0) | (1 / x < 0)
-
-
-def atan2(y: Value, x: Value) -> Value:
-    slope = ir.where(ir.equal(abs(x), abs(y)), ir.minimum(abs(y) * math.inf, 1), abs(y / x))
-    angle = ir.atan(ir.where(ir.equal(y, 0) & ir.equal(x, x), 0, slope))
-    angle = ir.where(_is_negative(x), math.pi - angle, angle)
-    return ir.where(_is_negative(y), -angle, angle)
+def _add(a: Value, b: Value, alpha: Scalar = 1) -> Value:
+    return a | (b & cast(alpha, ir.BOOL)) if a.dtype == ir.BOOL else a + _scaled(b, alpha)
 
 
 def _clamp(x: Value, min: "Scalar | None" = None, max: "Scalar | None" = None) -> Value:
@@ -87,8 +78,8 @@ _pointwise(
         "floor": _rounding(ir.floor),
         "ceil": _rounding(ir.ceil),
         "round": _rounding(ir.round_even),
-        "trunc": _trunc,
-        "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
+        "trunc": truncate,
+        "sign": lambda x: x if x.dtype == ir.BOOL else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
         "round.decimals": lambda x, decimals: ir.round_even(x * 10.0**decimals) / 10.0**decimals,
         "exp2": lambda x: 2**x,
         "erfc": lambda x: 1 - ir.erf(x.astype(ir.F64)),
@@ -114,7 +105,7 @@ _pointwise(
 _pointwise(
     2,
     {
-        "add.Tensor add.Scalar": lambda a, b, alpha=1: a | b if a.dtype == ir.BOOL else a + _scaled(b, alpha),
+        "add.Tensor add.Scalar": _add,
         "sub.Tensor sub.Scalar": lambda a, b, alpha=1: a - _scaled(b, alpha),
         "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: b - _scaled(a, alpha),
         "mul.Tensor mul.Scalar": lambda a, b: a & b if a.dtype == ir.BOOL else a * b,
@@ -129,7 +120,7 @@ _pointwise(
         "fmin": lambda a, b: ir.where((a < b) | ~ir.equal(b, b), a, b),
         "atan2": atan2,
         "hypot": lambda a, b: ir.sqrt(a.astype(ir.F64) * a + b.astype(ir.F64) * b),
-        "copysign.Tensor copysign.Scalar": lambda a, b: ir.where(_is_negative(b), -abs(a), abs(a)),
+        "copysign.Tensor copysign.Scalar": lambda a, b: ir.where(is_negative(b), -abs(a), abs(a)),
         "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": operator.lshift,
         "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": operator.rshift,
         "__lshift__.Tensor __lshift__.Scalar": operator.lshift,
@@ -143,7 +134,7 @@ for _name, _op in {"and": ir.And(), "or": ir.Or(), "xor": ir.Xor()}.items():
 rows(
     {
         "logical_not": lambda x: ~x.astype(ir.BOOL),
-        "signbit": _is_negative,
+        "signbit": is_negative,
         "isnan": lambda x: ~ir.equal(x, x),
         "isinf": lambda x: arithmetic.IsInf()(x if x.dtype in ir.FLOATS else x.astype(ir.F32)),
     }

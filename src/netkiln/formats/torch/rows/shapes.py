@@ -13,6 +13,8 @@ from netkiln.ops.spatial import Roll
 
 Order = tuple[int, ...] | None
 
+_MOST_RESULTS = 1 << 16
+
 
 def _flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     start, stop = axis_of(x, start_dim), axis_of(x, end_dim) + 1
@@ -27,16 +29,22 @@ def _expand(x: Value, size: Sequence[Dim], implicit: bool = False) -> Value:
     return x.broadcast_to([x.shape[at - len(size)] if wanted == -1 else wanted for at, wanted in enumerate(size)])
 
 
+def _count(results: Dim) -> int:
+    if int(results) > _MOST_RESULTS:
+        raise UnsupportedError(f"a call cannot have {results} results")
+    return int(results)
+
+
 def _split(x: Value, split_size: Dim, dim: int = 0) -> list[Value]:
-    whole = max(int(dims.ceildiv(x.shape[dim], split_size)) - 1, 0)
+    whole = max(_count(dims.ceildiv(x.shape[dim], split_size)) - 1, 0)
     return shapes.split(x, [*[split_size] * whole, x.shape[dim] - whole * split_size], dim)
 
 
 def _chunk(x: Value, chunks: int, dim: int = 0) -> list[Value]:
     size = dims.ceildiv(x.shape[dim], chunks)
-    if isinstance(size, int):
+    if isinstance(size, int) and size:
         return _split(x, size, dim)
-    return shapes.split(x, [*[size] * (chunks - 1), x.shape[dim] - (chunks - 1) * size], dim)
+    return shapes.split(x, [*[size] * (_count(chunks) - 1), x.shape[dim] - (chunks - 1) * size], dim)
 
 
 def select(x: Value, dim: int, index: Dim) -> Value:
@@ -80,7 +88,7 @@ rows(
         "split.Tensor": _split,
         "split_with_sizes": lambda x, split_sizes, dim=0: shapes.split(x, split_sizes, dim),
         "chunk": _chunk,
-        "unbind.int": lambda x, dim=0: [select(x, dim, at) for at in range(x.shape[dim])],
+        "unbind.int": lambda x, dim=0: [select(x, dim, at) for at in range(_count(x.shape[dim]))],
         "diagonal": diagonal,
         "unfold": lambda x, dimension, size, step: ir.Window(x.axis(dimension), size, step)(x),
         "dropout native_dropout": _dropout,

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from netkiln import ir
-from netkiln.errors import UnsupportedError
+from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.torch.table import Row, reads, rows
 from netkiln.ir import Dim, Value, dims
 from netkiln.ops.convolution import Conv, ConvTranspose, same_pads
@@ -22,6 +22,8 @@ Ints = int | Sequence[int]
 def _each(setting: Ints, count: int) -> tuple[int, ...]:
     """One number stands for every axis."""
     numbers = (setting,) if isinstance(setting, int) else tuple(setting)
+    if not all(isinstance(number, Dim) for number in numbers):
+        raise ModelError("a window's sizes must be integers")
     return numbers * count if len(numbers) == 1 else numbers
 
 
@@ -196,7 +198,15 @@ def _interpolate(
         raise UnsupportedError("antialiasing with align_corners is not supported")
     if align_corners:
         return op.replace(coordinates="align_corners")(x)
-    return op(x, ir.constant(factors, ir.F32) if factors else None)
+    if not factors:
+        return op(x)
+
+    def scale(factor: float, old: Dim, new: Dim) -> Value:
+        """All but plain cubic resizing copy an axis whose factor is too small to change its size."""
+        given, may_copy = ir.constant(factor, ir.F32), 1 < factor < 2 and (op.mode == "linear" or op.antialias)
+        return ir.where(ir.equal(ir.constant(old), new), 1, given) if may_copy else given
+
+    return op(x, ir.stack(list(map(scale, factors, x.shape[2:], op.sizes))))
 
 
 @reads("grid_sampler grid_sampler_2d grid_sampler_3d")
