@@ -5,7 +5,7 @@ from support.onnx_text import assert_same, floats, graph_of, on_tensors
 
 import netkiln
 from netkiln import ir, reference
-from netkiln.errors import AssumptionError, InputError, ModelError, UnsupportedError
+from netkiln.errors import AssumptionError, InputError, UnsupportedError
 from netkiln.formats.onnx.table import TABLE
 from netkiln.ops.sequences import SequenceReplace
 from netkiln.rewrite.specialise import is_generic, specialise
@@ -59,25 +59,6 @@ def test_an_operator_without_a_row_follows_its_definition(operator, monkeypatch)
     by_row = reference.evaluate(graph_of(text), inputs)["y"]
     monkeypatch.delitem(TABLE.readers, ("", operator.partition("<")[0]))
     assert_same(reference.evaluate(graph_of(text), inputs)["y"], by_row)
-
-
-def calling(*bodies):
-    header = '<domain: "local", opset_import: ["" : 21, "local" : 1]>'
-    functions = (f"{header} F{at} (a) => (b) {{ {body} }}" for at, body in enumerate(bodies))
-    return "\n".join(["g (float[2] x) => (float[2] y) { y = local.F0(x) }", *functions])
-
-
-@pytest.mark.parametrize(
-    ("bodies", "message"),
-    [
-        (["b = local.F1(a)", "b = local.F0(a)"], "call themselves"),
-        ([*(f"b = local.F{at + 1}(a)" for at in range(70)), "b = Neg(a)"], "nest more than"),
-        ([*(f"h = local.F{at + 1}(a) b = local.F{at + 1}(h)" for at in range(40)), "b = Neg(a)"], "expand to more"),
-    ],
-)
-def test_runaway_functions_are_refused(bodies, message):
-    with pytest.raises((ModelError, UnsupportedError), match=message):
-        graph_of(calling(*bodies))
 
 
 def test_overloads_of_a_function_are_told_apart():

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -65,6 +67,24 @@ def test_branches_may_differ_in_size():
     graph = build(lambda x: ir.cond(x.sum() > 0, lambda: [x[1:]], lambda: [-x[::-1]])[0], x=(n,))
     np.testing.assert_array_equal(run(graph, x=[1, 2]), [2])
     np.testing.assert_array_equal(run(graph, x=[1, -2]), [2, -1])
+
+
+def test_branches_nest_only_so_deep():
+    def nested(x, depth):
+        return ir.cond(x.sum() > depth, lambda: [nested(-x, depth - 1)], lambda: [x])[0] if depth else x
+
+    assert run(build(lambda x: nested(x, 32), x=(n,)), x=[40]) == -40
+    with pytest.raises(Error, match="nest more than 32 deep"):
+        build(lambda x: nested(x, 33), x=(n,))
+
+
+def test_a_slice_has_pythons_size():
+    bounds = [None, -9, -2, -1, 0, 1, 3, 9]
+    for start, stop, step in itertools.product(bounds, bounds, [-2, -1, 1, 3]):
+        span = ir.Slice(0, start, stop, step).span(n - 2)
+        for size in range(6):
+            first, count = (ir.dims.substitute(dim, {n: size + 2}) for dim in span)
+            assert range(first, first + count * step, step) == range(size)[start:stop:step]
 
 
 def test_a_large_constant_stays_a_recipe():

@@ -1,8 +1,10 @@
+import functools
 import operator
 import random
 
 import pytest
 
+from netkiln.errors import UnsupportedError
 from netkiln.ir import dims, symbol
 
 a, b = symbol("a"), symbol("b")
@@ -39,3 +41,18 @@ def test_normal_forms_keep_their_values(seed):
         for x, y in [(0, 0), (1, 0), (1, 1), (2, 7), (13, 4)]:
             assert dims.substitute(dim, {a: x, b: y}) == plain(x, y), dim
             assert dims.low(dim) <= plain(x, y) <= dims.high(dim)
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda dim, at: dim * (symbol(f"c{at}") + 1),
+        lambda dim, at: dim * dim,
+        lambda dim, at: dim - dims.minimum(dim, b),
+        lambda dim, at: 2 * (dim // b),
+    ],
+    ids=["terms", "degree", "length", "depth"],
+)
+def test_a_formula_cannot_grow_without_end(grow):
+    with pytest.raises(UnsupportedError, match="too long"):
+        functools.reduce(grow, range(200), a)

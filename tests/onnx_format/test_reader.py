@@ -2,12 +2,13 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from support.onnx_text import floats, graph_of, model_bytes
+from support.onnx_text import assert_same, expected, floats, graph_of, model_bytes
 
 import netkiln
 from netkiln.errors import InputError, ModelError, UnsupportedError
 from netkiln.formats.onnx import read
 from netkiln.reference import evaluate
+from netkiln.rewrite import rewrite
 
 WEIGHTS = floats(200, 100)
 X = floats(3, 200)
@@ -56,11 +57,28 @@ def test_weights_outside_the_folder_are_refused(tmp_path, absolute):
 
 
 def test_a_folder_of_links_loads(tmp_path):
-    save_with_external_data(tmp_path)
+    (blobs := tmp_path / "blobs").mkdir()
     (snapshot := tmp_path / "snapshot").mkdir()
+    save_with_external_data(blobs)
     for name in ("model.onnx", "weights.bin"):
-        (snapshot / name).symlink_to(tmp_path / name)
+        (snapshot / name).symlink_to(blobs / name)
     np.testing.assert_allclose(evaluate(read(snapshot / "model.onnx"), {"x": X})["y"], X @ WEIGHTS, atol=1e-4)
+
+
+def test_a_link_that_leaves_the_folder_is_refused(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    path = save_with_external_data(folder)
+    (folder / "weights.bin").rename(tmp_path / "elsewhere")
+    (folder / "weights.bin").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(ModelError, match="outside the folder"):
+        read(path)
+
+
+def test_weights_that_were_once_external_are_read(tmp_path):
+    """onnx.load leaves an explicit data_location behind, which is stored after the data."""
+    onnx.save(onnx.load(save_with_external_data(tmp_path)), path := tmp_path / "whole.onnx")
+    (tmp_path / "weights.bin").unlink()
+    np.testing.assert_allclose(evaluate(read(path), {"x": X})["y"], X @ WEIGHTS, atol=1e-4)
 
 
 @pytest.mark.parametrize("length", [0, 1, 30, 5000, -20])
@@ -104,6 +122,18 @@ def test_an_initializer_that_is_an_input_is_constant_until_overridden():
     assert (list(graph.inputs), graph.outputs["y"].shape) == (["x"], (2, 3))
     assert evaluate(graph, {"x": floats(6)})["y"].shape == (2, 3)
     assert evaluate(graph, {"x": floats(6), "shape": np.int64([-1, 2])})["y"].shape == (3, 2)
+
+
+def test_initializers_of_ir_version_3_are_constants_though_listed_as_inputs(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 3, opset_import: ["" : 9]>
+        g (float[2, 2, 1] w = {1, 2, 3, 4}, float[1, 2, 3] x, float[2] p = {1, 2}) => (float[1, 2, 3] y) {
+        c = Conv(x, w)
+        y = BatchNormalization(c, p, p, p, p)
+    }""").SerializeToString()
+    netkiln.save(rewrite(read(model)), path := tmp_path / "simple.onnx")
+    simple, inputs = onnx.load(path).graph, {"x": floats(1, 2, 3)}
+    assert ([x.name for x in simple.input], [node.op_type for node in simple.node]) == (["x"], ["Conv"])
+    assert_same(netkiln.compile(path).run(inputs)["y"], *expected(model, inputs))
 
 
 def test_shape_arithmetic_folds_away():

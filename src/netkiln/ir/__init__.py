@@ -1,6 +1,6 @@
 """Dims, types, graphs, the operator base class and the primitives."""
 
-from netkiln.ir import dims, dtypes, inference
+from netkiln.ir import dims, dtypes, inference, limits
 from netkiln.ir.builder import Builder, Transform, builder_for, current_builder
 from netkiln.ir.checks import (
     Check,
@@ -123,6 +123,7 @@ from netkiln.ir.primitives import (
     size_of,
     stack,
     take,
+    with_short_sizes,
 )
 from netkiln.ir.reindex import Broadcast, Pad, Reindex, Reshape, Slice, Transpose, Window, pad, subscript, with_size
 from netkiln.ir.replay import Replay, expand, rebuild
@@ -271,6 +272,7 @@ __all__ = [
     "identity_of",
     "inference",
     "iota",
+    "limits",
     "literal_dims",
     "log",
     "log1p",
@@ -302,5 +304,6 @@ __all__ = [
     "tanh",
     "where",
     "with_element",
+    "with_short_sizes",
     "with_size",
 ]  # fmt: skip

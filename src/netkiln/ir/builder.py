@@ -8,13 +8,14 @@ from contextvars import ContextVar, Token
 from typing import Any, Self
 
 from netkiln import ir
-from netkiln.errors import AssumptionError, Error, InputError, ModelError
+from netkiln.errors import AssumptionError, Error, InputError, ModelError, UnsupportedError
 from netkiln.ir import dims
 from netkiln.ir.checks import Check
 from netkiln.ir.dims import RUN_COUNT, Dim, Expr, Symbol, symbols_of
 from netkiln.ir.dtypes import DType
-from netkiln.ir.graph import Graph, Node, Origin
-from netkiln.ir.literals import Constant, Dims
+from netkiln.ir.graph import Graph, Node, Origin, recipe_of
+from netkiln.ir.limits import MAX_BODY_DEPTH, require_within_limits
+from netkiln.ir.literals import Dims
 from netkiln.ir.op import Op
 from netkiln.ir.types import Type
 from netkiln.ir.value import Value
@@ -41,6 +42,11 @@ class Builder:
         optimistic: bool = False,
     ) -> None:
         self.parent, self.eager, self.optimistic = parent, eager, optimistic
+        self.depth: int = parent.depth + 1 if parent else 0
+        if self.depth > MAX_BODY_DEPTH:
+            raise UnsupportedError(f"branches and loops nest more than {MAX_BODY_DEPTH} deep")
+        self.iterations: tuple[Value, ...] = parent.iterations if parent else ()
+        """The counters of the loops that are open, the innermost first."""
         self.transform: Transform | None = parent.transform if parent else transform
         self.origin: Origin | None = parent.origin if parent else None
         self.inputs: dict[str, Value] = {}
@@ -77,6 +83,8 @@ class Builder:
     def input(self, name: str, type: Type) -> Value:
         if name in self.inputs:
             raise ModelError(f'two inputs are called "{name}"')
+        with self.at(Origin(name, "input")):
+            require_within_limits(type)
         self.declared[name] = type
         self.inputs[name] = value = self.parameter(type, name)
         if self.parent is None:
@@ -124,27 +132,36 @@ class Builder:
         if pure and ir.inference.can_evaluate(node.op) and all(x.is_constant for x in node.operands):
             for output in node.outputs:
                 output.is_constant = True
+        place = len(self.nodes)
         if not self.eager:
             self.nodes.append(node)
         replacement = self.transform(node) if self.transform else None
+        if replacement is not None and not node.outputs:  # it has an effect, so being unused would not drop it
+            del self.nodes[place]
         return node.outputs if replacement is None else tuple(map(self.adopt, replacement))
 
     def adopt(self, value: Value) -> Value:
         """This builder's stand-in for a value: itself, a copy of a constant, or a capture from outside."""
         if value.builder is self:
             return value
-        node = value.node
-        if node is not None and (value.is_constant or isinstance(node.op, Constant | Dims)):
-            with self, self.at(node.origin):
-                copy = self.add(node.op, node.inputs, node.compute, node.implementation)[node.outputs.index(value)]
-            copy.name = copy.name or value.name
-            return copy
+        if value.is_constant or isinstance(value.op, Dims):
+            return self._copy(value)
         if self.parent is None:
             raise ModelError(f"{value!r} belongs to another graph")
         outer = self.parent.adopt(value)
         if outer not in self.captured:
             self.captured[outer] = self.parameter(outer.type, outer.name)
         return self.captured[outer]
+
+    def _copy(self, value: Value) -> Value:
+        copies: dict[Value, Value] = {}
+        for node in recipe_of(value):
+            with self, self.at(node.origin):
+                inputs = [None if x is None else copies[x] for x in node.inputs]
+                results = self.add(node.op, inputs, node.compute, node.implementation)
+            for old, new in zip(node.outputs, results, strict=True):
+                copies[old], new.name = new, new.name or old.name
+        return copies[value]
 
     def redirect(self, old: Value, new: Value) -> None:
         """From now on, building again what gave the old value gives the new one."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-from netkiln import ir
 from netkiln.errors import AssumptionError, InputError, ModelError
 from netkiln.ir import dims
 from netkiln.ir.dims import Applied, Dim
@@ -107,6 +106,13 @@ def _is_capped(capped: Dim, size: Dim) -> bool:
     return all(arg == size or dims.low(arg) > 1 for arg in capped.args)
 
 
+def _is_floored(floored: Dim, size: Dim) -> bool:
+    """Whether `floored` is max(size, 0), as a crop's size is beside a convolution's. No tensor has a size below 0."""
+    if dims.low(size) >= 0:
+        return False
+    return dims.proves_at_most(size, floored) and dims.proves_at_most(floored, dims.maximum(size, 0))
+
+
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
     """NumPy's broadcast of the shapes."""
     rank = max(map(len, shapes), default=0)
@@ -118,11 +124,14 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
                 result[axis] = size if known == 1 else known
                 continue
             shown = " and ".join(show_shape(tuple(shape)) for shape in shapes)
-            message = f"the shapes {shown} do not broadcast: sizes {{0}} and {{1}} meet"
-            if _is_capped(size, known) or _is_capped(known, size):
-                ir.require_equal(known, size, message)
-                result[axis] = known if _is_capped(size, known) else size
-            else:
-                Check(known, "broadcast", size, message).apply()
-                result[axis] = dims.broadcast(known, size)
+            result[axis] = _broadcast(known, size, f"the shapes {shown} do not broadcast: sizes {{0}} and {{1}} meet")
     return tuple(result)
+
+
+def _broadcast(a: Dim, b: Dim, message: str) -> Dim:
+    for derived, plain in ((a, b), (b, a)):
+        if _is_capped(derived, plain) or _is_floored(derived, plain):
+            require_equal(a, b, message)
+            return plain
+    Check(a, "broadcast", b, message).apply()
+    return dims.broadcast(a, b)

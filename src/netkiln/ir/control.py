@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netkiln.errors import ModelError, NotStaticError
+from netkiln.errors import ModelError, NotStaticError, UnsupportedError
 from netkiln.ir import dims
 from netkiln.ir.builder import Builder, builder_for
 from netkiln.ir.dims import Dim, fresh_symbol, symbols_of
 from netkiln.ir.dtypes import BOOL, I64
 from netkiln.ir.graph import Graph
+from netkiln.ir.limits import MAX_LOOP_DEPTH
 from netkiln.ir.literals import constant, scalar_of
 from netkiln.ir.op import Primitive
 from netkiln.ir.primitives import concat, stack
@@ -185,6 +186,9 @@ def _as_condition(value: Value | None) -> Value:
 def _trace(outer: Builder, types: Sequence[Type], body: Callable[..., Step]) -> tuple[Builder, list[Value]]:
     with Builder(parent=outer) as inner:
         iteration = inner.input("iteration", TensorType(I64, ()))
+        inner.iterations = (iteration, *outer.iterations)
+        if len(inner.iterations) > MAX_LOOP_DEPTH:
+            raise UnsupportedError(f"loops nest more than {MAX_LOOP_DEPTH} deep")
         try:
             step = body(iteration, *(inner.input(f"carried{at}", type) for at, type in enumerate(types)))
         except NotStaticError as error:

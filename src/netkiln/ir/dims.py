@@ -9,14 +9,18 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
-from netkiln.errors import NotStaticError
+from netkiln.errors import NotStaticError, UnsupportedError
 
 MAX_SYMBOL = 2**31 - 1
 """Every symbol lies in 0..MAX_SYMBOL; whoever binds one checks that."""
+
+_LONG_FORMULA = 256
+_MAX_LENGTH, _MAX_DEPTH, _MAX_TERMS, _MAX_DEGREE = 2**20, 192, 2**14, 512
+_TOO_LONG = "the formula for a size is too long"
 
 _PROOF_DEPTH = 4
 _MEMO_SIZE = 8192
@@ -38,6 +42,16 @@ class Expr:
     high: int
     symbols: frozenset[Symbol]
     order: tuple[Any, ...]
+    length: int = 1
+    """How many symbols, numbers and functions it takes to spell out."""
+    depth: int = 1
+
+    def _measure(self, parts: Collection[Dim]) -> None:
+        self.symbols = symbols_of(parts)
+        self.length = 1 + sum(part.length if isinstance(part, Expr) else 1 for part in parts)
+        self.depth = 1 + max((part.depth for part in parts if isinstance(part, Expr)), default=0)
+        if self.length > _MAX_LENGTH or self.depth > _MAX_DEPTH:
+            raise UnsupportedError(_TOO_LONG)
 
     def __add__(self, other: Dim) -> Dim:
         return _add(self, plain(other)) if _is_dim(other) else NotImplemented
@@ -95,7 +109,8 @@ class Applied(Expr):
 
     def __init__(self, function: Function, args: tuple[Dim, ...]) -> None:
         self.function, self.args = function, args
-        self.symbols, self.order = symbols_of(args), (2, function, tuple(map(sort_key, args)))
+        self._measure(args)
+        self.order = (2, function, tuple(map(sort_key, args)))
         lows, highs = [low(a) for a in args], [high(a) for a in args]
         if function == "floordiv" and lows[1] >= 1:
             corners = [a // b for a in (lows[0], highs[0]) for b in (lows[1], highs[1])]
@@ -119,7 +134,7 @@ class Polynomial(Expr):
 
     def __init__(self, items: tuple[tuple[Monomial, int], ...]) -> None:
         self.items = items
-        self.symbols = symbols_of(atom for monomial, _ in items for atom in monomial)
+        self._measure([part for monomial, factor in items for part in (*monomial, factor)])
         self.order = (3, tuple((tuple(map(sort_key, monomial)), factor) for monomial, factor in items))
         self.low = self.high = 0
         for monomial, factor in items:
@@ -177,6 +192,11 @@ def high(dim: Dim) -> int:
     return dim.high if isinstance(dim, Expr) else dim
 
 
+def is_long(dim: Dim) -> bool:
+    """Whether further arithmetic on the dim is best left to run time."""
+    return isinstance(dim, Expr) and dim.length > _LONG_FORMULA
+
+
 def symbols_of(dims: Iterable[Dim]) -> frozenset[Symbol]:
     return frozenset[Symbol]().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
 
@@ -217,7 +237,11 @@ def _add(a: Dim, b: Dim) -> Dim:
 @functools.lru_cache(maxsize=_MEMO_SIZE)
 def _multiply(a: Dim, b: Dim) -> Dim:
     total: Terms = {}
-    for (left, first), (right, second) in itertools.product(terms(a).items(), terms(b).items()):
+    lefts, rights = terms(a), terms(b)
+    degree = sum(max(map(len, side), default=0) for side in (lefts, rights))
+    if len(lefts) * len(rights) > _MAX_TERMS or degree > _MAX_DEGREE:
+        raise UnsupportedError(_TOO_LONG)
+    for (left, first), (right, second) in itertools.product(lefts.items(), rights.items()):
         monomial = tuple(sorted(left + right, key=sort_key))
         total[monomial] = total.get(monomial, 0) + first * second
     return _from_terms(total)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from netkiln import ir
+from netkiln.errors import ModelError
 from netkiln.ir.dims import Symbol
 from netkiln.ir.dtypes import Array, DType
 from netkiln.ir.types import Type
@@ -50,6 +51,21 @@ class Node:
     def output(self) -> Value:
         (only,) = self.outputs
         return only
+
+
+def recipe_of(value: Value) -> list[Node]:
+    """The nodes that a value follows from, each after those that it uses."""
+    ordered: dict[Node, None] = {}
+    pending = [value]
+    while pending:
+        if (node := pending[-1].node) is None:
+            raise ModelError(f"{value!r} is not constant")
+        if missing := [x for x in node.operands if x.node not in ordered]:
+            pending += missing
+        else:
+            pending.pop()
+            ordered[node] = None
+    return list(ordered)
 
 
 @dataclass(eq=False)

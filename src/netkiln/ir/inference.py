@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
-from netkiln.errors import InputError, ModelError, NotStaticError, UnsupportedError
+from netkiln.errors import InputError, NotStaticError, UnsupportedError
 from netkiln.ir import dims, maps
 from netkiln.ir.builder import Builder
 from netkiln.ir.checks import Check
 from netkiln.ir.dims import Dim, Expr, Symbol, symbols_of
 from netkiln.ir.dtypes import BITS, BOOL, Array, DType
-from netkiln.ir.graph import Node
+from netkiln.ir.graph import Node, recipe_of
+from netkiln.ir.limits import require_within_limits
 from netkiln.ir.literals import DIM_DTYPES, DIMS_LIMIT, FOLD_LIMIT, Constant, Dims, dims_value, literal_dims
 from netkiln.ir.op import Op, Primitive
 from netkiln.ir.types import TensorType, Type
@@ -25,7 +27,6 @@ Summary: TypeAlias = Type | Constant | Dims
 """All that typing may know of a value: its type, or the literal itself if that is small."""
 
 _FLOAT_SETTINGS_LIMIT = 8  # float inputs this small, such as a resize's scales, may decide a shape
-_LONGEST_FORMULA = 2000  # in characters; arithmetic on longer dims is left to run time
 _MOST_MADE_UP = 2**28  # the elements that a recipe may have, beyond a multiple of those that the model stores
 _MOST_GROWTH = 64
 
@@ -46,6 +47,8 @@ def results_of(node: Node, builder: Builder) -> Sequence[Type | Value]:
         raise UnsupportedError(f"{op.name} has no type rule and no expansion")
     inferred = op.infer(*inputs)
     types = list(inferred) if isinstance(inferred, Sequence) else [inferred]
+    for type in types:
+        require_within_limits(type)
     if not isinstance(op, Primitive) or op.evaluate is None:
         return types
     if builder.eager:
@@ -81,7 +84,7 @@ def _evaluate_dims(op: Primitive, node: Node, types: Sequence[Type]) -> list[Val
     if any(array is None for array in arrays) or (isinstance(op, maps.Not | maps.And | maps.Or) and type.dtype != BOOL):
         return None
     known = [array for array in arrays if array is not None]
-    if isinstance(op, maps.Map) and any(len(str(dim)) > _LONGEST_FORMULA for array in known for dim in array.flat):
+    if isinstance(op, maps.Map) and any(dims.is_long(dim) for array in known for dim in array.flat):
         return None
     result = op.evaluate_dims(*known)
     return None if result is None else [dims_value(result, type.dtype)]
@@ -148,12 +151,13 @@ def _trial_expansion(op: Op, summaries: tuple[Summary | None, ...], compute: DTy
 
 def _source_of(value: Value, inputs: Sequence[Value | None]) -> int | None:
     """The position of an input that keeps the value from being constant."""
-    pending = [value]
+    pending, seen = [value], set[Value]()
     while pending:
-        value = pending.pop()
-        if value in inputs:
+        if (value := pending.pop()) in inputs:
             return inputs.index(value)
-        pending += [x for x in (value.node.operands if value.node else []) if not x.is_constant]
+        if value.node is not None and value not in seen:
+            seen.add(value)
+            pending += [x for x in value.node.operands if not x.is_constant]
     return None
 
 
@@ -161,21 +165,19 @@ def evaluate_constant(value: Value) -> Array:
     """Run a constant's recipe. Nothing is kept, so derived weights take memory only while they are used."""
     if isinstance(value.op, Constant):
         return value.op.array
-    done: dict[Value, Value] = {}
-    pending, limit = [value], _MOST_MADE_UP
+    nodes, done, limit = recipe_of(value), dict[Value, Value](), _MOST_MADE_UP
+    uses = Counter(x for node in nodes for x in node.operands)
     with Builder(eager=True) as eager:
-        while pending:
-            node = pending[-1].node
-            if node is None:
-                raise ModelError(f"{value!r} is not constant")
-            if missing := [x for x in node.operands if x not in done]:
-                pending += missing
-            elif pending.pop() not in done:
-                limit += _MOST_GROWTH * node.op.array.size if isinstance(node.op, Constant) else 0
-                with eager.at(node.origin):
-                    for type in (y.type for y in node.outputs if isinstance(y.type, TensorType)):
-                        if not _is_small(type, limit):
-                            raise UnsupportedError(f"a constant of {type} is too large to compute at compile time")
-                    results = eager.add(node.op, [None if x is None else done[x] for x in node.inputs], node.compute)
-                done.update(zip(node.outputs, results, strict=True))
+        for node in nodes:
+            limit += _MOST_GROWTH * node.op.array.size if isinstance(node.op, Constant) else 0
+            with eager.at(node.origin):
+                for y in node.outputs:
+                    if isinstance(y.type, TensorType) and not _is_small(y.type, limit):
+                        raise UnsupportedError(f"a constant of {y.type} is too large to compute at compile time")
+                results = eager.add(node.op, [None if x is None else done[x] for x in node.inputs], node.compute)
+            done.update(zip(node.outputs, results, strict=True))
+            for x in node.operands:
+                uses[x] -= 1
+                if not uses[x]:
+                    del done[x]
     return done[value].constant()

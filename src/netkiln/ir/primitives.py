@@ -10,7 +10,7 @@ import numpy as np
 from netkiln import ir
 from netkiln.errors import InputError, ModelError
 from netkiln.ir.checks import require_equal, require_same_dtype, require_sizes
-from netkiln.ir.dims import MAX_SYMBOL, Dim, fresh_symbol
+from netkiln.ir.dims import MAX_SYMBOL, Dim, fresh_symbol, is_long
 from netkiln.ir.dtypes import BOOL, F64, FLOATS, I64, INTEGERS, ORDERED, Array, DType, convert, extremes, working_type
 from netkiln.ir.op import Operand, Primitive
 from netkiln.ir.reindex import with_size
@@ -204,7 +204,8 @@ class Size(Primitive):
     def infer(self, count: Value) -> TensorType:
         if count.rank:
             raise ModelError(f"a size must be a scalar, not {count.type}")
-        (size,) = count.known_dims() or [fresh_symbol()]
+        known = count.known_dims()
+        size = fresh_symbol() if known is None or is_long(known[0]) else known[0]
         require_sizes((size,))
         return TensorType(BOOL, (size, 0))
 
@@ -230,6 +231,13 @@ def iota(size: Dim) -> Value:
 def size_of(count: Value) -> Dim:
     """A one-element integer tensor as a dim. A negative one stops the run."""
     return Size()(count.astype(I64).reshape()).shape[0]
+
+
+def with_short_sizes(x: Value) -> Value:
+    """x with a new symbol for each size whose formula is long. In a stack of crops, each layer can double that."""
+    if not isinstance(x.type, TensorType) or not any(map(is_long, x.shape)):
+        return x
+    return x.reshape(*(size_of(ir.constant(size)) if is_long(size) else size for size in x.shape))
 
 
 def concat(parts: Sequence[Operand], axis: int = 0) -> Value:

@@ -106,11 +106,19 @@ class Slice(Reindex):
                 return most if bound > 0 else least
             return dims.select(dims.is_less(bound, 0), dims.maximum(bound + size, least), dims.minimum(bound, most))
 
-        if self.step > 0:
-            first = clamped(self.start, least)
-            return first, dims.ceildiv(dims.maximum(clamped(self.stop, most) - first, 0), self.step)
-        first = clamped(self.start, most)
-        return first, dims.ceildiv(dims.maximum(first - clamped(self.stop, least), 0), -self.step)
+        start, stop = self.start, self.stop
+        if self.step < 0:
+            first = clamped(start, most)
+            return first, dims.ceildiv(dims.maximum(first - clamped(stop, least), 0), -self.step)
+        # A formula such as n - 2 is not known to be a size, so these cases say what no proof would find.
+        first, last = 0 if start == 0 else clamped(start, least), clamped(stop, most)
+        if (first, last) == (0, size):
+            extent = size
+        elif isinstance(start, int) and isinstance(stop, int) and -_ENDLESS < stop < 0 < start < _ENDLESS:
+            extent = dims.maximum(size + stop - start, 0)
+        else:
+            extent = dims.maximum(last - first, 0)
+        return first, dims.ceildiv(extent, self.step)
 
     def simplify(self, *inputs: Value) -> Value | None:
         size = inputs[0].shape[inputs[0].axis(self.axis)]

@@ -33,13 +33,11 @@ class Random(ir.Op, abstract=True):
     def draw(self) -> Value:
         """Add a node whose numbers differ from every other node's, and from one iteration to the next."""
         builder: ir.Builder | None = ir.current_builder()
-        place, iterations = [], []
+        place = []
         while builder is not None:
             place.append(len(builder.nodes))
-            if builder.parent is not None and "iteration" in builder.inputs:
-                iterations.append(builder.inputs["iteration"])
             builder = builder.parent
-        return self.replace(stream=zlib.crc32(str(place).encode()))(*iterations)
+        return self.replace(stream=zlib.crc32(str(place).encode()))(*ir.current_builder().iterations)
 
     def unit(self, lane: int, iterations: tuple[Value, ...]) -> Value:
         """Numbers in [0, 1), in float32 or float64. Each lane is independent of the others."""

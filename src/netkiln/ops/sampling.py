@@ -2,16 +2,18 @@
 
 import functools
 import itertools
+import math
 import operator
 from typing import Literal, NamedTuple
 
 from netkiln import ir
-from netkiln.errors import ModelError
+from netkiln.errors import ModelError, UnsupportedError
 from netkiln.ir import Dim, Value, dims
 from netkiln.ops.resize import Interpolation, as_float, cubic_weight
 from netkiln.ops.shapes import folded_index
 
 _FAR = 2.0**30  # beyond any image, and safe to cast to an index
+_MOST_NEIGHBOURS = 1024
 
 
 class _Tap(NamedTuple):
@@ -46,6 +48,8 @@ class Sample(ir.Op):
             self._taps(as_float(points)[..., axis], size, dims.product(sizes[axis + 1 :]))
             for axis, size in enumerate(sizes)
         ]
+        if math.prod(map(len, per_axis)) > _MOST_NEIGHBOURS:
+            raise UnsupportedError(f"a {self.mode} sample of {x.type} has more than {_MOST_NEIGHBOURS} neighbours")
         terms = []
         for taps in itertools.product(*per_axis):
             offsets, weights, insides = zip(*taps, strict=True)

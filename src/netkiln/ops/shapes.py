@@ -22,22 +22,36 @@ _MOST_CONSTANT_SIZES = 2**20
 
 def elements_of(vector: Value) -> list[Dim | Value]:
     """Each element of an integer tensor: a dim if it is known at compile time, or else an int64 scalar."""
+    elements, pending = list[Dim | Value](), [vector]
+    while pending:
+        part = pending.pop()
+        if (known := _known_elements(part)) is not None:
+            elements += known
+        elif int(part.size) > ir.literals.FOLD_LIMIT:
+            raise ModelError(f"{part.type} is too long to be a list of sizes")
+        elif pieces := _pieces_of(part):
+            pending += reversed(pieces)
+        elif part.size == 1:
+            elements.append(part.astype(I64).reshape())
+        else:
+            elements += (part.astype(I64).reshape(part.size)[at] for at in range(part.size))
+    return elements
+
+
+def _known_elements(vector: Value) -> list[Dim] | None:
     if vector.size == 0:
         return []
-    if (known := vector.known_dims()) is not None:
-        return list(known)
-    if vector.is_constant and int(vector.size) <= _MOST_CONSTANT_SIZES:
+    if (known := vector.known_dims()) is None and vector.is_constant and int(vector.size) <= _MOST_CONSTANT_SIZES:
         return list(map(int, vector.constant().flat))
-    if int(vector.size) > ir.literals.FOLD_LIMIT:
-        raise ModelError(f"{vector.type} is too long to be a list of sizes")
-    parts = vector.node.operands if vector.node else []
-    joins = isinstance(vector.op, ir.Reshape) or (isinstance(vector.op, ir.Concat) and vector.rank == 1)
-    if joins and all(isinstance(part.size, int) for part in parts):
-        return [element for part in parts for element in elements_of(part)]
-    if isinstance(vector.op, ir.Cast) and (parts[0].dtype, vector.dtype) == (ir.I32, I64):
-        return elements_of(parts[0])
-    flat = vector.astype(I64).reshape(vector.size) if vector.size != 1 else None
-    return [vector.astype(I64).reshape()] if flat is None else [flat[at] for at in range(vector.size)]
+    return known
+
+
+def _pieces_of(vector: Value) -> list[Value]:
+    """The values that hold the same elements in the same order, if the vector only joins, reshapes or widens them."""
+    op, operands = vector.op, vector.node.operands if vector.node else []
+    joins = isinstance(op, ir.Reshape) or (isinstance(op, ir.Concat) and vector.rank == 1)
+    widens = isinstance(op, ir.Cast) and (operands[0].dtype, vector.dtype) == (ir.I32, I64)
+    return operands if widens or (joins and all(isinstance(x.size, int) for x in operands)) else []
 
 
 def sizes_in(vector: Value) -> tuple[Dim, ...]:

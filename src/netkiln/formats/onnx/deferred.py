@@ -26,7 +26,7 @@ class OnnxNode(ir.Deferred):
 
     def translate(self, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
         require_ranked(inputs)
-        tensors = Tensors(content=memoryview(self.source))
+        tensors = Tensors(memoryview(self.source))
         scope = reader.Scope(tensors, reader.opsets_of(self.model.opset_import), defers=False)
         return scope.call(self.model.graph, [x for x in inputs if x is not None])
 

@@ -3,10 +3,11 @@
 import copy
 import graphlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import AttributeProto, helper
 
 from netkiln import ir
@@ -15,6 +16,10 @@ from netkiln.formats.onnx.types import type_proto
 
 NESTING_LIMIT = 64
 NODE_LIMIT = 1 << 20
+_BYTES_A_NODE = 256  # so much of attributes and names counts as one more node
+
+_Key = tuple[str, str, str]
+"""A function's domain, name and overload."""
 
 
 def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -50,21 +55,52 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with each call of its own functions replaced by the function's nodes."""
     if not model.functions:
         return model
-    _check_calls(model)
+    functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+    room, serials = NODE_LIMIT + sum(_bulk(f.node) for f in model.functions), itertools.count()
+    _check_calls(functions, model.graph, room)
     _merge_opsets(model)
-    functions, serials = {(domain_of(f), f.name, f.overload): f for f in model.functions}, itertools.count()
 
-    def inlined(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    def inlined(nodes: Iterable[onnx.NodeProto], depth: int) -> Iterator[onnx.NodeProto]:
+        # The limits are checked here too, since a graph that is passed as an attribute can hold calls.
+        nonlocal room
         for node in nodes:
-            if function := functions.get((domain_of(node), node.op_type, node.overload)):
-                yield from inlined(_called(function, node, f"{node.name or node.op_type}#{next(serials)}/"))
+            if function := functions.get(_callee(node)):
+                room -= _bulk(function.node) + _bulk_of_references(function, node)
+                _require_room(room, depth + 1)
+                prefix = f"{node.name or node.op_type}#{next(serials)}/"
+                yield from inlined(_called(function, node, prefix), depth + 1)
                 continue
             for graph in subgraphs_of(node):
-                _refill(graph.node, inlined(graph.node))
+                _refill(graph.node, inlined(graph.node, depth + 1))
             yield node
 
-    _refill(model.graph.node, inlined(model.graph.node))
+    try:
+        _refill(model.graph.node, inlined(model.graph.node, 0))
+    except DecodeError:  # how protobuf refuses to copy a deep message
+        raise UnsupportedError(f"branches and loops nest more than {ir.limits.MAX_BODY_DEPTH} deep") from None
     return model
+
+
+def _callee(node: onnx.NodeProto) -> _Key:
+    return domain_of(node), node.op_type, node.overload
+
+
+def _bulk(nodes: Sequence[onnx.NodeProto]) -> int:
+    return sum(1 for _ in all_nodes(nodes)) + sum(node.ByteSize() for node in nodes) // _BYTES_A_NODE
+
+
+def _bulk_of_references(function: onnx.FunctionProto, call: onnx.NodeProto) -> int:
+    """What the attributes that a call passes add to the function's nodes."""
+    given = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
+    bulks = {name: a.ByteSize() // _BYTES_A_NODE + _bulk(a.g.node) for name, a in given.items()}
+    return sum(bulks.get(a.ref_attr_name, 0) for node in all_nodes(function.node) for a in node.attribute)
+
+
+def _require_room(room: int, depth: int) -> None:
+    if depth > NESTING_LIMIT:
+        raise UnsupportedError(f"functions nest more than {NESTING_LIMIT} deep")
+    if room < 0:
+        raise UnsupportedError(f"functions expand to more than {NODE_LIMIT} nodes")
 
 
 def _refill(field: Any, items: Iterable[Any]) -> None:
@@ -116,25 +152,21 @@ def _merge_opsets(model: onnx.ModelProto) -> None:
                     raise ModelError(f'the function "{function.name}" {cause}')
 
 
-def _check_calls(model: onnx.ModelProto) -> None:
-    """Refuse functions that call themselves, or that would nest or grow beyond the limits."""
+def _check_calls(functions: Mapping[_Key, onnx.FunctionProto], graph: onnx.GraphProto, room: int) -> None:
+    """Refuse, before any is inlined, functions that call themselves or that would nest or grow beyond the limits."""
 
-    def calls(nodes: Iterable[onnx.NodeProto]) -> list[tuple[str, str, str]]:
-        return [(domain_of(node), node.op_type, node.overload) for node in all_nodes(nodes)]
+    def calls(nodes: Iterable[onnx.NodeProto]) -> list[_Key]:
+        return [key for key in map(_callee, all_nodes(nodes)) if key in functions]
 
-    bodies = {(domain_of(f), f.name, f.overload): calls(f.node) for f in model.functions}
-    depths: dict[tuple[str, str, str], int] = {}
-    sizes: dict[tuple[str, str, str], int] = {}
+    callees = {key: calls(function.node) for key, function in functions.items()}
+    depths, bulks = dict[_Key, int](), dict[_Key, int]()
     try:
-        for key in filter(bodies.__contains__, graphlib.TopologicalSorter(bodies).static_order()):
-            depths[key] = 1 + max((depths.get(callee, 0) for callee in bodies[key]), default=0)
-            sizes[key] = 1 + sum(sizes.get(callee, 1) for callee in bodies[key])
+        for key in graphlib.TopologicalSorter(callees).static_order():
+            depths[key] = 1 + max((depths[callee] for callee in callees[key]), default=0)
+            bulks[key] = 1 + _bulk(functions[key].node) + sum(bulks[callee] for callee in callees[key])
     except graphlib.CycleError as error:
         raise ModelError(f"functions call themselves: {' -> '.join(key[1] for key in error.args[1])}") from None
-    if max(depths.values()) > NESTING_LIMIT:
-        raise UnsupportedError(f"functions nest more than {NESTING_LIMIT} deep")
-    if sum(sizes.get(callee, 0) for callee in calls(model.graph.node)) > NODE_LIMIT:
-        raise UnsupportedError(f"functions expand to more than {NODE_LIMIT} nodes")
+    _require_room(room - sum(bulks[callee] for callee in calls(graph.node)), max(depths.values()))
 
 
 def has_definition(node: onnx.NodeProto, opset: int) -> bool:

@@ -26,6 +26,9 @@ from netkiln.formats.onnx.types import read_type
 OLDEST_OPSET = 7
 REFUSED_DOMAINS = ("ai.onnx.ml", "ai.onnx.training", "ai.onnx.preview.training")
 
+_DEFAULTS_SINCE = 4
+"""The IR version before which every initializer had to be listed as an input, so that being listed meant nothing."""
+
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
 
 
@@ -40,11 +43,14 @@ def read(
 
     `shapes` replace those that the file gives its inputs.
     """
-    with in_file(None if isinstance(path, bytes) else path):
+    file = None if isinstance(path, bytes) else path
+    with in_file(file):
         content = memoryview(path) if isinstance(path, bytes) else mapped(path)
         model = inline_functions(parse(content))
+        if 0 < model.ir_version < _DEFAULTS_SINCE:
+            _drop_initialized_inputs(model.graph)
         _set_shapes(model.graph, shapes or {})
-        scope = Scope(Tensors(None if isinstance(path, bytes) else path.parent, content), opsets_of(model.opset_import))
+        scope = Scope(Tensors(content, file), opsets_of(model.opset_import))
         _refuse_other_domains(scope.unknown_operators(model.graph.node))
         _refuse_old_versions(model.graph, scope.opsets)
         symbols = _InputSymbols(distinct_dims)
@@ -53,6 +59,13 @@ def read(
     if not distinct_dims and (symbols.reused or graph.defaults):
         graph.reread = functools.partial(read, path, distinct_dims=True, overridden=overridden, shapes=shapes)
     return graph
+
+
+def _drop_initialized_inputs(graph: onnx.GraphProto) -> None:
+    constants = initializers_of(graph)
+    for at in reversed(range(len(graph.input))):
+        if graph.input[at].name in constants:
+            del graph.input[at]
 
 
 def _set_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str]]) -> None:
@@ -151,7 +164,7 @@ class Scope:
                 if name:
                     if at >= len(outputs) or (value := outputs[at]) is None:
                         raise ModelError(f'it cannot give output {at}, "{name}"')
-                    self.bind(name, value)
+                    self.bind(name, ir.with_short_sizes(value))
 
     def build(self, node: Source) -> Sequence[ir.Value | None]:
         reader = TABLE.reader(_operator_of(node.proto), node.opset, domain_of(node.proto))

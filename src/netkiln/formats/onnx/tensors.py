@@ -7,9 +7,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from netkiln import ir
+from netkiln import files, ir
 from netkiln.errors import ModelError, UnsupportedError
-from netkiln.files import mapped
 
 DTYPES: dict[int, ir.DType] = {
     code: dtype
@@ -21,7 +20,7 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 OWN_FILE = ""
 """The location of data that was left inside the model's file."""
 
-_DENSE_LIMIT = 1 << 31  # the elements that a sparse tensor may claim
+_DENSE_LIMIT = 1 << 28  # the elements that a sparse tensor may claim
 
 
 def dtype_of(code: int) -> ir.DType:
@@ -33,11 +32,10 @@ def dtype_of(code: int) -> ir.DType:
 
 
 class Tensors:
-    """Decodes one model's tensors. `folder` holds its external data, and `content` is its own file."""
+    """Decodes one model's tensors. `content` is its own file, and external data lies beside its `path`."""
 
-    def __init__(self, folder: Path | None = None, content: memoryview | None = None) -> None:
-        self.folder = folder
-        self.files = {} if content is None else {OWN_FILE: content}
+    def __init__(self, content: memoryview, path: Path | None = None) -> None:
+        self.path, self.contents = path, {OWN_FILE: content}
 
     def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> ir.Array:
         if any(size < 0 for size in tensor.dims):
@@ -58,9 +56,7 @@ class Tensors:
         location, start = place.get("location", OWN_FILE), int(place.get("offset", 0))
         bits = ir.dtypes.bit_width(dtype)
         length = ir.dims.ceildiv(math.prod(tensor.dims) * bits, 8)
-        if location not in self.files:
-            self.files[location] = mapped(self._beside_model(location))
-        content = self.files[location]
+        content = self._content(location)
         if int(place.get("length", length)) != length:
             raise ValueError(f"it has {place['length']} bytes, not {length}")
         if not 0 <= start <= len(content) - length:
@@ -72,16 +68,16 @@ class Tensors:
             TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data))
         )
 
-    def _beside_model(self, location: str) -> Path:
-        if self.folder is None:
-            raise ModelError(f'the weights are in "{location}", so the model must be loaded from a path')
-        if Path(location).is_absolute() or ".." in Path(location).parts:
-            raise ModelError(f'the weights file "{location}" lies outside the folder of the model')
-        return self.folder / location
+    def _content(self, location: str) -> memoryview:
+        if location not in self.contents:
+            if self.path is None:
+                raise ModelError(f'the weights are in "{location}", so the model must be loaded from a path')
+            self.contents[location] = files.mapped(files.beside(self.path, location))
+        return self.contents[location]
 
     def _densified(self, tensor: onnx.SparseTensorProto) -> ir.Array:
         values, indices, shape = self.array(tensor.values), self.array(tensor.indices), tuple(tensor.dims)
-        if math.prod(shape) > _DENSE_LIMIT:
+        if len(shape) > ir.limits.MAX_RANK or math.prod(filter(None, shape)) > _DENSE_LIMIT:
             raise UnsupportedError(f'the sparse tensor "{tensor.values.name}" is too large: {list(shape)}')
         dense = np.full(shape, "", object) if values.dtype == ir.STRING else np.zeros(shape, values.dtype)
         try:

@@ -143,6 +143,8 @@ def _sliced(x: Value, axis: int, start: Dim | Value, end: Dim | Value, step: int
     size = x.shape[axis]
     if step == 0:
         raise ModelError("a slice's step cannot be 0")
+    longest = max(dims.high(size), dims.MAX_SYMBOL)
+    step = min(max(step, -longest), longest)  # a longer one takes the same element, but would overflow the count
     if step > 0:
         first, last = (ir.size_of(_clamped(b, size, 0, size)) if isinstance(b, Value) else b for b in (start, end))
         return ir.Slice(axis, first, last, step)(x)

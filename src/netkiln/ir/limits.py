@@ -1,0 +1,26 @@
+"""Limits far above real use, which keep a short model from asking for a great deal. docs/reliability.md lists them."""
+
+import math
+
+from netkiln.errors import UnsupportedError
+from netkiln.ir.types import Type
+
+MAX_RANK = 32
+"""It binds the tensors inside expansions too. Parts of NumPy stop at this many axes."""
+
+MAX_ELEMENTS = 2**59
+"""Their bytes can be counted in an int64."""
+
+MAX_BODY_DEPTH = 32
+
+MAX_LOOP_DEPTH = 8
+"""A body is traced again when a carried shape changes, so the work multiplies with each loop round it."""
+
+
+def require_within_limits(type: Type) -> None:
+    """Sizes that are not known yet are checked by the run."""
+    sizes = list(type.dims())
+    if len(sizes) > MAX_RANK:
+        raise UnsupportedError(f"a tensor of {len(sizes)} axes is needed, but the limit is {MAX_RANK}")
+    if math.prod(size for size in sizes if isinstance(size, int) and size) > MAX_ELEMENTS:
+        raise UnsupportedError(f"a tensor of {type} is too large")
