@@ -114,6 +114,9 @@ def test_a_transposed_convolution_keeps_its_codes():
         lambda rng: ir.take(ir.constant(random_array(rng, 300)), rng.integers(0, 300, (50, 37))),
         lambda rng: ir.take(ir.constant(np.float32([np.inf, 1, 2, 3])), rng.integers(1, 4, (50, 37))),
         lambda rng: palettised(rng, (50, 37), 2, 10),
+        lambda rng: ir.take(
+            ir.constant(random_array(rng, 400)), np.maximum(np.arange(50)[:, None] * 8 - 1, 0) + [0] * 37
+        ),
         lambda rng: palettised(rng, (37, 50), 4, 4)[::-1].transpose(),
         lambda rng: palettised(rng, (50, 37), 4, 50).astype(ir.F16).astype(ir.F32),
     ],

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from netkiln import ir
 from netkiln.ir import Dim, Value, dims
 from netkiln.ops.attention import Attention
@@ -64,7 +62,7 @@ class TiledAttention(Template, abstract=True):
         return 2 * dims.product(self.extents[:-1]) * self.keys * (self.head_size + self.value_size)
 
 
-def claim_attention(op: Attention, q: Any, k: Any, v: Any, *masks: Any, settings: Settings) -> Value | None:
+def claim_attention(op: Attention, q: Value, k: Value, v: Value, *masks: Value, settings: Settings) -> Value | None:
     batch, heads, queries, head_size = q.shape
     _, key_heads, keys, value_size = v.shape
     sharing = dims.divide_exactly(heads, key_heads)

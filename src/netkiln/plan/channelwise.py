@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from netkiln import ir
 from netkiln.ir import Dim, Value, dims
 from netkiln.ops.pooling import MaxPool, SumPool
-from netkiln.plan.product import MAX_TAPS, Axis, count_of, padding_row, taps_of, window_axes
+from netkiln.plan.product import MAX_TAPS, Axis, Sliding, count_of, padding_row, taps_of, window_axes
 from netkiln.plan.target import Target
 from netkiln.plan.template import Template, static_sizes, task_count
 from netkiln.plan.views import strided_view
@@ -47,7 +47,7 @@ class Channelwise(Template, abstract=True):
 
 def channelwise(
     combine: Literal["weigh", "sum", "max"],
-    op: Any,
+    op: Sliding,
     x: Value,
     window: Sequence[int],
     fill: Value,

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.ir import Value
 from netkiln.ops.convolution import Conv
+from netkiln.ops.quantization import IntegerConv
 from netkiln.plan import winograd
 from netkiln.plan.channelwise import channelwise
-from netkiln.plan.compressed import compressed_panels
+from netkiln.plan.coded_panels import compressed_panels
 from netkiln.plan.matrices import float_arithmetic
 from netkiln.plan.product import MAX_TAPS, Axis, Panels, Product, merge_axes, padding_row, window_axes
 from netkiln.plan.target import Target
@@ -31,7 +31,7 @@ def weight_sizes(w: Value) -> tuple[int, ...] | None:
 
 
 def claim_conv(
-    op: Conv, x: Any, w: Any, bias: Any = None, *, settings: Settings, implementation: str | None
+    op: Conv, x: Value, w: Value, bias: Value | None = None, *, settings: Settings, implementation: str | None
 ) -> Value | None:
     if implementation not in (None, *IMPLEMENTATIONS):
         raise ModelError(f'a convolution is {" or ".join(IMPLEMENTATIONS)}, not "{implementation}"')
@@ -62,7 +62,7 @@ def _by_group(w: Value, groups: int) -> Value:
     return w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
 
 
-def convolve(op: Any, x: Value, w: Value, fill: Value, tile: Tile, target: Target) -> Value:
+def convolve(op: Conv | IntegerConv, x: Value, w: Value, fill: Value, tile: Tile, target: Target) -> Value:
     """A direct convolution of a channels-last source that is padded with `fill`; the result is channels last too."""
     _, depth, *window = map(int, w.shape)
     if depth <= _FEW_CHANNELS and op.groups == op.dilations[-1] == 1 < window[-1]:
@@ -70,7 +70,9 @@ def convolve(op: Any, x: Value, w: Value, fill: Value, tile: Tile, target: Targe
     return _convolve_with(op, x, Panels.of(_by_group(w, op.groups), tile), window, fill, target)
 
 
-def _convolve_with(op: Any, x: Value, panels: Panels, window: Sequence[int], fill: Value, target: Target) -> Value:
+def _convolve_with(
+    op: Conv | IntegerConv, x: Value, panels: Panels, window: Sequence[int], fill: Value, target: Target
+) -> Value:
     grouped = pad_depth(x.reshape(*x.shape[:-1], op.groups, x.shape[-1] // op.groups), panels.multiple, fill)
     source, (offset, strides) = strided_view(grouped)
     axes = window_axes(op, x.shape[:-1], strides, window)
@@ -79,7 +81,7 @@ def _convolve_with(op: Any, x: Value, panels: Panels, window: Sequence[int], fil
     return y.reshape(*(axis.extent for axis in axes), op.groups * panels.columns)
 
 
-def _convolve_along_rows(op: Any, x: Value, w: Value, fill: Value, tile: Tile, target: Target) -> Value:
+def _convolve_along_rows(op: Conv | IntegerConv, x: Value, w: Value, fill: Value, tile: Tile, target: Target) -> Value:
     """With so few channels the depth runs along the image's rows, in whichever layout the image already has."""
     outputs, channels, *window = map(int, w.shape)
     group = tile.arithmetic.group

@@ -118,8 +118,8 @@ def _passed_on(use: _Use, node: Node, position: int, rows: dict[Value, ir.Shape]
     if isinstance(op, ir.Map) and operand.shape == shape:
         return use
     grows = isinstance(op, ir.Map | ir.Broadcast | ir.Window | ir.Gather) and operand.size != node.output.size
-    repeats = grows or (isinstance(op, ir.Gather | ir.Pad) and position == isinstance(op, ir.Pad))
-    return _Use(use.root, (*use.path, (node, position)), use.repeats or repeats)
+    is_table_or_fill = (type(op), position) in ((ir.Gather, 0), (ir.Pad, 1))
+    return _Use(use.root, (*use.path, (node, position)), use.repeats or grows or is_table_or_fill)
 
 
 def _choose_epilogues(graph: ir.Graph, fusion: Fusion) -> set[Node]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -13,17 +12,13 @@ from netkiln.ir.dtypes import U4, bit_width
 from netkiln.ops.quantization import BlockMatMul, IntegerConv, round_blocks
 from netkiln.plan import convolution
 from netkiln.plan.channelwise import channelwise
-from netkiln.plan.compressed import Compressed, centre_of, pack_compressed
+from netkiln.plan.coded_panels import centre_of, pack_compressed
+from netkiln.plan.compressed import Compressed
 from netkiln.plan.matrices import multiply
 from netkiln.plan.product import Panels
 from netkiln.plan.target import Target
 from netkiln.plan.template import static_sizes
-from netkiln.plan.tiles import (
-    ROW_TRAILER,
-    SHORT_PAIRS,
-    byte_arithmetic,
-    choose_tile,
-)
+from netkiln.plan.tiles import ROW_TRAILER, SHORT_PAIRS, byte_arithmetic, choose_tile
 
 _EXACT_FLOAT_TAPS = 2**24 // 255**2
 
@@ -40,7 +35,9 @@ def _is_zero(value: Value) -> bool:
     return value.is_constant and not value.constant().any()
 
 
-def claim_matmul(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None, *, target: Target) -> Value | None:
+def claim_matmul(
+    a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None, *, target: Target
+) -> Value | None:
     if b.rank < 2 or a.rank < 2 or (b.rank > 2 and a.shape[:-2] != b.shape[:-2]):
         return None
     tile = choose_tile(target, b.shape[-1], byte_arithmetic(target))
@@ -53,7 +50,7 @@ def claim_matmul(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None, *, targ
 
 
 def claim_conv(
-    op: IntegerConv, x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, *, target: Target
+    op: IntegerConv, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, target: Target
 ) -> Value | None:
     sizes = convolution.weight_sizes(w)
     if sizes is None:
@@ -80,7 +77,9 @@ def claim_conv(
     return y.moveaxis(-1, 1)
 
 
-def claim_blocks(op: BlockMatMul, x: Any, q: Any, scales: Any, zeros: Any = None, *, target: Target) -> Value | None:
+def claim_blocks(
+    op: BlockMatMul, x: Value, q: Value, scales: Value, zeros: Value | None = None, *, target: Target
+) -> Value | None:
     sizes = static_sizes(q.shape)
     if x.dtype != ir.F32 or sizes is None or not q.is_constant:
         return None

@@ -52,19 +52,19 @@ def claim_for_cpu(node: Node, settings: Settings) -> Value | None:
         case ir.Contract() as op:
             return matrices.claim_contract(op, node.operands[0], node.operands[1], settings)
         case Conv() as op:
-            return convolution.claim_conv(op, *node.inputs, settings=settings, implementation=node.implementation)
+            return convolution.claim_conv(op, *node.operands, settings=settings, implementation=node.implementation)
         case ConvTranspose() as op:
-            return transposed.claim_transposed(op, *node.inputs, wanted=node.output.shape[2:])
+            return transposed.claim_transposed(op, *node.operands, wanted=node.output.shape[2:])
         case MaxPool() | SumPool() as op:
             return channelwise.claim_pool(op, node.operands[0], settings.target)
         case IntegerMatMul():
-            return integers.claim_matmul(*node.inputs, target=settings.target)
+            return integers.claim_matmul(node.operands[0], node.operands[1], *node.inputs[2:], target=settings.target)
         case IntegerConv() as op:
-            return integers.claim_conv(op, *node.inputs, target=settings.target)
+            return integers.claim_conv(op, node.operands[0], node.operands[1], *node.inputs[2:], target=settings.target)
         case BlockMatMul() as op:
-            return integers.claim_blocks(op, *node.inputs, target=settings.target)
+            return integers.claim_blocks(op, *node.operands, target=settings.target)
         case (Attention() as op) | GatedAttention(op):
-            return attention.claim_attention(op, *node.inputs, settings=settings)
+            return attention.claim_attention(op, *node.operands, settings=settings)
     return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from netkiln import ir
 from netkiln.ir import Dim, Value, dims
-from netkiln.plan.compressed import compressed_panels
+from netkiln.plan.coded_panels import compressed_panels
 from netkiln.plan.product import Axis, Panels
 from netkiln.plan.target import Target
 from netkiln.plan.template import Settings

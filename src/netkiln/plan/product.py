@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from netkiln import ir
 from netkiln.ir import Dim, DType, Value, dims
+from netkiln.ops.convolution import Conv
+from netkiln.ops.pooling import MaxPool, SumPool
+from netkiln.ops.quantization import IntegerConv
 from netkiln.plan.launch import THREADS
 from netkiln.plan.target import Target
 from netkiln.plan.template import Template, task_count
@@ -21,6 +24,9 @@ _MAX_BLOCK_ROWS = 288
 _ROWS_PER_THREAD = 48
 _SLABS_IN_L2 = 16
 _TILES_WORTH_DECODING = 3
+
+
+Sliding = Conv | IntegerConv | MaxPool | SumPool
 
 
 class Axis(NamedTuple):
@@ -40,7 +46,7 @@ class Axis(NamedTuple):
     """None where no tap ever falls outside."""
 
 
-def window_axes(op: Any, shape: Sequence[Dim], strides: Sequence[Dim], window: Sequence[int]) -> list[Axis]:
+def window_axes(op: Sliding, shape: Sequence[Dim], strides: Sequence[Dim], window: Sequence[int]) -> list[Axis]:
     """The batch and spatial axes of a source under an operator's strides, dilations and pads."""
     axes = [Axis(shape[0], strides[0])]
     settings = zip(shape[1:], strides[1:], window, op.strides, op.dilations, op.pads, strict=False)
@@ -85,8 +91,7 @@ def block_size(count: Dim, limit: int, per_thread: int) -> Dim:
 
 
 class Product(Template, abstract=True):
-    """For each group, rows read in place times packed panels. Inputs: the source, the panels, a row of padding,
-    and any palette.
+    """For each group, rows read in place times packed panels. Its inputs are `Panels.inputs`.
 
     Work runs block of rows by block, within a block panel by panel, and within a panel slab by slab of the depth, so
     that a slab stays in L2 while the next is fetched. Tasks are runs of tiles in that order.

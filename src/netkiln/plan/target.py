@@ -14,7 +14,6 @@ class Target:
     registers: int = 16
     has_masks: bool = False
     """Whether masked loads and stores of any element cost about as much as plain ones."""
-    l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
     def shaped_like(self, family: str) -> "Target":

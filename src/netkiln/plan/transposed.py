@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from netkiln import ir
@@ -12,7 +10,9 @@ from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.plan.template import static_sizes
 
 
-def claim_transposed(op: ConvTranspose, x: Any, w: Any, bias: Any = None, *, wanted: ir.Shape) -> Value | None:
+def claim_transposed(
+    op: ConvTranspose, x: Value, w: Value, bias: Value | None = None, *, wanted: ir.Shape
+) -> Value | None:
     """Ordinary convolutions, with a set of output channels for each phase of the stride."""
     sizes = static_sizes(w.shape)
     if x.dtype != ir.F32 or sizes is None or any(dilation != 1 for dilation in op.dilations):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from netkiln import ir
@@ -18,9 +17,9 @@ def is_alias(node: ir.Node) -> bool:
     if isinstance(node.op, ir.Transpose):
         moved = [axis for axis, size in zip(node.op.order, node.output.shape, strict=True) if size != 1]
         return moved == sorted(moved)
-    return isinstance(node.op, ir.Reshape | ir.Broadcast) and (
-        isinstance(node.op, ir.Reshape) or node.operands[0].size == node.output.size != 0
-    )
+    if isinstance(node.op, ir.Broadcast):
+        return node.operands[0].size == node.output.size != 0
+    return isinstance(node.op, ir.Reshape)
 
 
 def axis_groups(old: ir.Shape, new: ir.Shape) -> list[tuple[range, range]]:
@@ -74,10 +73,6 @@ def replaced(indices: Indices, axis: int, index: Index) -> Indices:
     return (*indices[:axis], index, *indices[axis + 1 :])
 
 
-def variables_for(shape: Sequence[Dim], first: int = 0) -> tuple[Var, ...]:
-    return tuple(Var(number, size) for number, size in enumerate(shape, first))
-
-
 class Strided(NamedTuple):
     """Where a tensor's elements lie in another's memory."""
 
@@ -87,7 +82,7 @@ class Strided(NamedTuple):
 
 def strided_view(value: Value, contiguous: int | None = -1) -> tuple[Value, Strided]:
     """The furthest source in which the value can be read in place, its axis `contiguous` having a stride of 1."""
-    variables = variables_for(value.shape)
+    variables = [Var(number, size) for number, size in enumerate(value.shape)]
     indices = tuple(var.index for var in variables)
     found = None
     while True:

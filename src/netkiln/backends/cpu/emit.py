@@ -23,12 +23,6 @@ class Module:
         self.functions[name] = function = Function(self, name, result, parameters, exported)
         return function
 
-    def shared(self, name: str, result: Ty | None, parameters: Sequence[Ty], body: Callable[[Function], None]) -> str:
-        """The name of a function that is generated on first use, and called by any number of others."""
-        if name not in self.functions:
-            body(self.function(name, result, *parameters))
-        return name
-
     def data(self, content: bytes) -> str:
         """The name of read-only bytes; `Function.address_of` gives their address."""
         return self.constants.setdefault(content, f"data{len(self.constants)}")
@@ -147,7 +141,9 @@ class Function:
 
     def call_shared(self, name: str, body: Callable[[Function], None], *arguments: Val) -> None:
         """Call a function without a result, whose body is generated on its first use in the module."""
-        self.call_void(self.module.shared(name, None, [x.ty for x in arguments], body), *arguments)
+        if name not in self.module.functions:
+            body(self.module.function(name, None, *(x.ty for x in arguments)))
+        self.call_void(name, *arguments)
 
     def _start(self, label: str) -> None:
         self._lines.append(f"{label}:")

@@ -48,8 +48,7 @@ def _host() -> Target:
     if triple.startswith(("aarch64", "arm64")):
         features |= {"neon"}
     target = Target(triple, llvm.get_host_cpu_name(), features)
-    sizes = dict(_cache_sizes())
-    target = replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=sizes.get(2, target.l2_bytes))
+    target = replace(target, l2_bytes=dict(_cache_sizes()).get(2, target.l2_bytes))
     return target.shaped_like(next(family for family, needs in _NEEDS.items() if needs <= features))
 
 

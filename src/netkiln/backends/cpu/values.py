@@ -106,14 +106,8 @@ class Val:
     def __floordiv__(self, other: Int) -> Val:
         return self if self._is_integer(other, 1) else self._binary("- sdiv udiv", other)
 
-    def __rfloordiv__(self, other: Int) -> Val:
-        return self._binary("- sdiv udiv", other, swap=True)
-
     def __mod__(self, other: Int) -> Val:
         return self._binary("- srem urem", other)
-
-    def __rmod__(self, other: Int) -> Val:
-        return self._binary("- srem urem", other, swap=True)
 
     def __and__(self, other: Int) -> Val:
         return self if other is True else self._binary("- and and", other)
@@ -200,9 +194,6 @@ class Val:
 
     def any(self) -> Val:
         return self if self.ty.lanes == 1 else self.bits_as(Ty("u", self.ty.lanes)) != 0
-
-    def all(self) -> Val:
-        return ~(~self).any()
 
 
 def align(*operands: Number) -> list[Val]:

@@ -89,7 +89,7 @@ def claim(node: ir.Node, precision: Precision) -> Value | None:
         case Conv() as op:
             return _convolve(op, *node.inputs, precision=precision)
         case ConvTranspose() as op:
-            return claim_transposed(op, *node.inputs, wanted=node.output.shape[2:])
+            return claim_transposed(op, *node.operands, wanted=node.output.shape[2:])
         case MaxPool() as op:
             least = ir.identity_of("max", node.output.dtype)
             return _windows(op, operands[0], op.window, least).max(op.taps).moveaxis(-1, 1)
