@@ -39,7 +39,7 @@ def draw_case(seed):
     with d.builder:
         d.builder.input("sizes", ir.TensorType(ir.BOOL, tuple(d.symbols)))
         d.value()
-        for _ in range(d.choice([2, 4, 6, 8, 12])):
+        for _ in range(d.choice([2, 2, 3, 4, 6, 12])):
             d.step(moves)
         read = {x for node in d.builder.nodes for x in node.operands}
         outputs = [d.pool[-1], *(x for x in d.pool[:-1] if d.chance(0.08 if x in read else 0.8))]
