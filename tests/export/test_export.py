@@ -19,7 +19,7 @@ from netkiln.ops.attention import Attention
 from netkiln.ops.convolution import Conv
 from netkiln.ops.normalization import LayerNorm
 from netkiln.ops.pooling import MaxPool
-from netkiln.ops.quantization import IntegerMatMul
+from netkiln.ops.quantization import BlockMatMul, IntegerMatMul
 from netkiln.plan.planner import plan
 from netkiln.reference import evaluate
 from netkiln.runtime.compiler import kernel_module
@@ -35,12 +35,16 @@ def network():
     first, second = random_array(rng, (16, 3, 3, 3)), random_array(rng, (16, 16, 3, 3)) / 12
     table, integers = random_array(rng, (5, 16)), random_array(rng, (3, 9), ir.I8)
     same = (1, 1), (1, 1), ((1, 1), (1, 1))
+    codes = [random_array(rng, (10, 7), dtype) for dtype in (ir.dtypes.I4, ir.U8)]
+    scales, palette = random_array(rng, (2, 7)) / 100, random_array(rng, 16) / 4
 
     def function(image, ids):
         x = MaxPool((3, 3), *same)(Conv(*same)(Gelu()(Conv(*same)(image, first)), second))
         x = LayerNorm((2,))(x.reshape(x.shape[0], 16, -1).swapaxes(1, 2) + ir.take(table, ids).sum(0))[:, None]
         products = IntegerMatMul()((ids * 50).astype(ir.U8)[None], integers)
-        return Attention(0.25)(x, x, x), products, ir.iota(ir.size_of(ids.sum() * 3000))
+        rounded = sum(BlockMatMul(8, rounds_input=True)(image, q, scales) for q in codes)
+        palettised = x @ ir.take(ir.constant(palette), np.arange(16 * 7).reshape(16, 7) % 13)
+        return Attention(0.25)(x, x, x), products, rounded, palettised, ir.iota(ir.size_of(ids.sum() * 3000))
 
     return trace(function, image=("n", 3, "h", 10), ids=(ir.I64, (3,)))
 

@@ -28,7 +28,8 @@ def multiply_add(arithmetic: Arithmetic, left: Val, right: Val, total: Val) -> V
         return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.ty, total, left.bits_as(I8), right.bits_as(I8))
     if arithmetic == SHORT_PAIRS:
         total += _pair_products(left, right)
-        return k.opaque(total) if "avx2" in k.target.features else total  # or LLVM regroups the sums, and spills them
+        # LLVM would regroup the sums of an unrolled loop, which sixteen registers cannot hold.
+        return k.opaque(total) if bits == 256 and "avx2" in k.target.features else total
     if (quads := byte_arithmetic(k.target)) != SHORT_PAIRS:
         return multiply_add(quads, right, left, total)
     # The instruction saturates at 16 bits, which two products with 4-bit codes cannot reach.
