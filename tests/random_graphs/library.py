@@ -149,12 +149,14 @@ def transformer_part(d):
 @move(0.7)
 def analyse_signal(d):
     x = finite(d.shaped([d.size(), d.size(), d.choice([1, 2])], d.near(ir.F32, ir.F64)))
-    match d.randrange(5):
+    match d.randrange(6):
         case 0:
             window = signal.CosineWindow(length := d.choice([2, 4, 5]), (0.5, 0.5), d.chance(), x.dtype)()
             return signal.Stft(length, d.choice([1, 2]), x.shape[2] == 1)(x, d.near(window, None))
         case 1:
             return signal.MelWeightMatrix(d.choice([1, 5]), d.size() + 8)(np.int64(8000), *np.float32([20, 3900]))
+        case 2:
+            return d.configured(signal.CosineWindow, d.choice([7, *d.symbols]), (0.42, 0.5, 0.08))()
     inverse = d.chance()
     onesided = x.shape[2] == 1 + inverse and d.chance()
     return signal.Dft(1, d.near(d.choice([4, 6, 9, 16]), x.shape[1], 521, 600), inverse, onesided)(x)

@@ -57,3 +57,12 @@ def test_sizes_that_can_never_be_equal_are_not_assumed_to_be():
 @pytest.mark.parametrize("shape", [(70, 2, 4), (70, 10, 37), (70, 40, 3)])
 def test_a_sum_equals_its_own_maximum_somewhere_in_each_row(shape):
     assert_agrees(trace(lambda x: ir.equal(x.sum(2), x.sum(2).max(1, keep_dims=True)), x=shape))
+
+
+def test_a_requirement_of_no_elements_holds(monkeypatch):
+    def checked(x):
+        ir.require(x > -100, "too low")
+        return x + 1
+
+    monkeypatch.setenv("NETKILN_GUARD", "end")
+    assert_agrees(trace(checked, x=("n",)), {"n": 0}, {"n": 2})

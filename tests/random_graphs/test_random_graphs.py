@@ -6,6 +6,8 @@ from support.compiled import trace
 from support.processes import run_test_module
 
 from netkiln import ir
+from netkiln.ops.ranking import StringRanks
+from netkiln.rewrite import RULES, firings
 from random_graphs.cases import draw_case
 from random_graphs.oracle import Oracle
 from random_graphs.shrinking import shrink
@@ -15,6 +17,17 @@ from random_graphs.shrinking import shrink
 @pytest.mark.parametrize(("first", "stop"), [(0, 42), pytest.param(42, 300, marks=pytest.mark.slow)])
 def test_random_graphs_agree_with_the_reference(first, stop):
     assert f"'compiled': {stop - first}," in run_test_module("random_graphs", first, stop, "--shrink")
+
+
+@pytest.mark.slow
+def test_every_operator_and_element_type_is_drawn_and_every_rule_fires():
+    graphs = [draw_case(seed).graph for seed in range(3000)]
+    nodes = [node for graph in graphs for node in graph.walk()]
+    library = {kind for kind in ir.OPERATORS.values() if kind.__module__.startswith("netkiln.ops.")}
+    assert library - {type(node.op) for node in nodes} <= {StringRanks}  # which only Unique's expansion makes
+    assert {y.dtype for node in nodes for y in node.outputs if isinstance(y.type, ir.TensorType)} == ir.ANY
+    built_in = {name for name, rule in RULES.items() if rule.build.__module__.startswith("netkiln.")}
+    assert built_in <= {firing.rule for graph in graphs for firing in firings(graph, compiling=True)}
 
 
 @pytest.mark.parametrize(("error", "is_wrong"), [(1e-7, False), (1e-4, True), (np.nan, True)])
