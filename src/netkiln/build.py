@@ -36,8 +36,8 @@ from netkiln.ir.dtypes import BY_NAME
 from netkiln.ir.parsing import parse_type
 
 __all__ = [
-    "Step", "Value", "concat", "cond", "configure", "constant", "equal", "erf", "exp", "log", "loop", "maximum",
-    "minimum", "named", "parse", "sqrt", "stack", "take", "tanh", "trace", "where",
+    "Graph", "Step", "Value", "concat", "cond", "configure", "constant", "equal", "erf", "exp", "log", "loop",
+    "maximum", "minimum", "named", "parse", "sqrt", "stack", "take", "tanh", "trace", "where",
 ]  # fmt: skip
 
 
@@ -46,7 +46,7 @@ plugins.import_all("ops")
 
 def __getattr__(name: str) -> Any:
     for kind in ir.OPERATORS.values():
-        if kind.__name__ == name:
+        if kind.__name__ == name and kind.__module__.startswith(("netkiln.ir.", "netkiln.ops.")):
             return kind
     raise AttributeError(f"netkiln.build has no function or operator called {name}")
 

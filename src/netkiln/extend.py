@@ -2,18 +2,37 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
+from netkiln import rewrite as engine
 from netkiln.errors import Error, UnsupportedError
 from netkiln.formats.table import REQUIRED, Attr, Row
-from netkiln.ir import Call, Elementwise, Op, TensorType, Value, fresh_symbol
-from netkiln.rewrite import both, either, firings, readers, rewrite, rule
+from netkiln.ir import Call, Elementwise, Graph, Op, TensorType, Value, fresh_symbol
+from netkiln.rewrite import both, either, readers
+from netkiln.rewrite.engine import Firing
 
 __all__ = [
     "Call", "Elementwise", "Op", "TensorType", "Value", "bind", "both", "either", "firings", "fresh_symbol", "readers",
     "rewrite", "rule",
 ]  # fmt: skip
+
+_Function = TypeVar("_Function", bound=Callable[..., Value | None])
+
+
+def rule(pattern: Callable[..., Value]) -> Callable[[_Function], _Function]:
+    """Register a function that builds a replacement for what the pattern matches, or declines with None."""
+    return engine.rule(pattern)
+
+
+def rewrite(graph: Graph, *, disable: Collection[str] = (), limit: int | None = None) -> Graph:
+    """The graph after the rules that `compile` applies, but for those named. `limit` stops after so many firings."""
+    return engine.rewrite(graph, disabled=disable, limit=limit, compiling=True)
+
+
+def firings(graph: Graph, *, disable: Collection[str] = ()) -> list[Firing]:
+    """What `rewrite` does to the graph, in the order in which `limit` counts."""
+    return engine.firings(graph, disabled=disable, compiling=True)
 
 
 def bind(
