@@ -47,7 +47,7 @@ def main():
 
     graph = netkiln.load(args.model)
     text = "\n".join(topics[name] for name in sorted(topics))
-    halves = np.array_split(np.array(Tokenizer.from_pretrained(TOKENIZER).compile().encode(text).ids), 2)
+    halves = np.array_split(np.array(Tokenizer.from_pretrained(TOKENIZER).encode(text).ids), 2)
     tests, calibration = list(windows(graph, halves[0], args.windows)), list(windows(graph, halves[1], 4))
     print(f"{'float':20} {perplexity(graph, tests):.2f}", flush=True)
     for label, bits, data in (("8bit", 8, None), ("4bit", 4, None), ("4bit_calibrated", 4, calibration)):

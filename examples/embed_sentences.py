@@ -1,6 +1,6 @@
 """Ranks sentences by how near they are in meaning to the first, with MiniLM.
 
-pip install huggingface_hub "tokenizers>=1"
+pip install huggingface_hub "tokenizers<1"
 python examples/embed_sentences.py "A cat sleeps." "The market fell." "A kitten naps."
 """
 
@@ -32,7 +32,8 @@ def main():
     parser.add_argument("sentences", nargs="+")
     sentences = parser.parse_args().sentences
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer.no_padding()
     model = netkiln.compile(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
     vectors = embed(model, tokenizer, sentences)
     for similarity, sentence in sorted(zip(vectors @ vectors[0], sentences, strict=True), reverse=True):

@@ -1,6 +1,6 @@
 """Answers a prompt with SmolLM2, whose key/value cache stays inside the compiled model.
 
-pip install huggingface_hub "tokenizers>=1"
+pip install ".[bench]"
 python benchmarks/build_zoo.py zoo smollm2_step
 python examples/generate_text.py zoo/smollm2_step/model.onnx "Why is the sky blue?"
 """
@@ -41,7 +41,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=100, help="the most to generate")
     arguments = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     state = {f"past_key_values.{n}.{part}": f"present.{n}.{part}" for n in range(30) for part in ("key", "value")}
     model = netkiln.compile(arguments.model, state=state)
 

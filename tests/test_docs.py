@@ -1,32 +1,71 @@
-"""The manual's snippets really run, each page's in order, in a folder that has the files they name."""
+"""The manual's snippets and commands really run, in a folder that has the files they name, and its links hold."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.processes import output_of, start_python
+from support.stand_ins import run_script, stand_in_checkout
 
 import netkiln
+from netkiln import plugins
+from netkiln.quantize import Parameters
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests/tensorflow_formats/cases"
-SNIPPET = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
+PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+BLOCK = re.compile(r"^ *```(\w*)\n(.*?)```", re.DOTALL | re.MULTILINE)
+SCRIPT = re.compile(r"(PYTHONPATH=tests )?python ")
 COMMAND = "try: netkiln.cli.main({})\nexcept SystemExit as exit: assert not exit.code\n"
-RUN_ELSEWHERE = {"extending.md", "gpu.md"}  # by rewrite/test_extending.py, and on a device
-SLOW = {"compare.md", "pytorch.md"}
-PAGES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if page.name not in RUN_ELSEWHERE and SNIPPET.search(page.read_text("utf-8"))
-]
+MARKS = {"batch.md": ["slow"], "compare.md": ["slow"], "pytorch.md": ["slow"], "gpu.md": ["gpu"]}
+FIXTURES = {"batch.md": "private_ray", "gpu.md": "real_gpu"}
+SMALLER = {
+    "build_zoo.py": "minilm",
+    "race.py": "--seconds 0.01 --rounds 1",
+    "int8_accuracy.py": "--crops 2",
+    "perplexity.py": "--windows 1",
+    "check.py": "relu",
+    "fuzz_reader.py": "-runs=50",
+}
+"""The arguments that cut a script's work down."""
+
+
+def blocks(language):
+    return [code for text in PAGES.values() for kind, code in BLOCK.findall(text) if kind == language]
+
+
+def needs_tensorflow(code):
+    return "import tensorflow" in code
+
+
+def script_of(text):
+    """A page's Python and its `netkiln` commands, in order."""
+    script = ""
+    for language, code in BLOCK.findall(text):
+        if language == "python" and not needs_tensorflow(code):
+            script += code
+        elif language == "sh":
+            commands = (shlex.split(line, comments=True) for line in code.splitlines() if line.startswith("netkiln "))
+            script += "".join(COMMAND.format(words[1:]) for words in commands)
+    return script
+
+
+SHELL_LINES = [line.partition(" #")[0].strip() for code in blocks("sh") for line in code.splitlines()]
+INLINE = [span for text in PAGES.values() for span in re.findall(r"`([^`\n]+)`", BLOCK.sub("", text))]
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """Those that the snippets name."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
     folder = tmp_path_factory.mktemp("manual")
     shutil.copytree(ROOT / "examples", folder / "examples")
     shutil.copy(CASES / "tflite/dense_without_bias/model.tflite", folder)
@@ -35,20 +74,99 @@ def files(tmp_path_factory):
     for name in ("model.mlpackage", "copy.nnef"):
         netkiln.save(graph, folder / name)
     images = np.load(ROOT / "examples/digits.npz")["image"]
-    (folder / "calibration").mkdir()
+    for name in ("calibration", "rows"):
+        (folder / name).mkdir()
     np.save(folder / "calibration/first.npy", images[:32])
     np.savez(folder / "test.npz", image=images[32:64])
+    parquet.write_table(pa.table({"image": images[:4].tolist()}), folder / "rows/first.parquet")
     return folder
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_snippets_run(page, files, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
-    script = "import netkiln.cli\n"
-    for language, text in SNIPPET.findall(page.read_text("utf-8")):
-        commands = (shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("netkiln "))
-        script += text if language == "python" else "".join(map(COMMAND.format, commands))
-    assert output_of(start_python(script + "print('done')")).endswith("done")
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[getattr(pytest.mark, mark) for mark in MARKS.get(page.name, ())])
+        for page, text in PAGES.items()
+        if script_of(text)
+    ],
+)
+def test_snippets_run(page, request, tmp_path, monkeypatch):
+    if page.name in FIXTURES:
+        request.getfixturevalue(FIXTURES[page.name])
+    if page.name == "gpu.md":  # a machine with a GPU may lack the extras that the other files need
+        monkeypatch.chdir(ROOT)
+    else:
+        monkeypatch.chdir(shutil.copytree(request.getfixturevalue("files"), tmp_path / "work"))
+    assert output_of(start_python(f"import netkiln.cli\n{script_of(PAGES[page])}print('done')")).endswith("done")
+
+
+@pytest.mark.slow
+def test_the_snippets_for_a_gpu_run_in_the_interpreter(interpreted, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    exec(script_of(PAGES[ROOT / "docs/gpu.md"]), {})
+    assert interpreted.sources
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", dict.fromkeys(filter(SCRIPT.match, SHELL_LINES + INLINE)))
+def test_scripts_run(line, tmp_path):
+    smaller = [arguments for script, arguments in SMALLER.items() if f"/{script}" in line]
+    assert run_script(" ".join([line, *smaller]), stand_in_checkout(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", list(filter(needs_tensorflow, blocks("python"))), ids=lambda code: "tensorflow.md")
+def test_a_saved_model_is_frozen(code, tmp_path):
+    python = os.environ.get("NETKILN_TENSORFLOW_PYTHON") or pytest.skip("needs NETKILN_TENSORFLOW_PYTHON")
+    save = """import tensorflow as tf
+module = tf.Module()
+module.gain = tf.Variable(3.0)
+module.call = tf.function(lambda x: x * module.gain, input_signature=[tf.TensorSpec([2])])
+tf.saved_model.save(module, "saved_model", signatures=module.call)
+"""
+    subprocess.run([python, "-c", save + code], cwd=tmp_path, check=True)
+    (y,) = netkiln.compile(tmp_path / "model.pb").run({"x": [1, 2]}).values()
+    assert y.tolist() == [3, 6]
+
+
+def test_ci_runs_the_commands_that_set_up_and_test():
+    ci = (ROOT / ".ci/run").read_text().replace('"', "")
+    others = {line for line in SHELL_LINES if not line.startswith("netkiln ") and not SCRIPT.match(line)}
+    assert {line for line in others if line not in ci} == {".ci/gpu"}
+
+
+def test_blocks_of_data_are_valid_and_no_other_hides_code(tmp_path):
+    for code in blocks("json"):
+        (tmp_path / "parameters.json").write_text(code)
+        assert Parameters.load(tmp_path / "parameters.json").layers
+    for code in blocks("toml"):
+        assert plugins.GROUP in tomllib.loads(code)["project"]["entry-points"]
+    kinds = {kind for text in PAGES.values() for kind, _ in BLOCK.findall(text)}
+    assert kinds <= {"python", "sh", "json", "toml", "text"}
+    assert not [code for code in blocks("text") if re.search(r"(?m)^(netkiln|import|from|class) |python ", code)]
+
+
+def test_the_readme_lists_the_extras_and_no_page_names_another():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
+    assert [extra for extra in extras if f"`{extra}`" not in PAGES[ROOT / "README.md"]] == []
+    named = re.findall(r"pip install .(?:netkiln|\.)\[([\w,]+)\]", "".join(PAGES.values()))
+    assert set(",".join(named).split(",")) <= extras
+
+
+def test_links_and_paths_hold_and_the_readme_leads_to_every_page():
+    def anchors(text):
+        headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", text))
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", BLOCK.sub("", text)):
+            target = (page.parent / file).resolve() if file else page
+            assert target.exists() and (not anchor or anchor in anchors(PAGES[target])), f"{page.name}: {file}#{anchor}"
+    paths = re.findall(r"(?<!\S)(?:tests|benchmarks|tools|src)/[\w./]*", " ".join(INLINE))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    assert [
+        page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in PAGES[ROOT / "README.md"]
+    ] == []
 
 
 @pytest.mark.slow

@@ -75,7 +75,7 @@ def test_a_file_that_does_not_suit_is_named(tmp_path, table, message):
 
 
 @pytest.mark.slow
-def test_a_killed_ray_worker_loses_no_row(tmp_path):
+def test_a_killed_ray_worker_loses_no_row(tmp_path, private_ray):
     import psutil
 
     arguments = [*make_job(tmp_path, files=3, rows=700), "--ray"]

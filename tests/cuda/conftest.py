@@ -1,34 +1,4 @@
-import functools
-
 import pytest
-
-import netkiln
-
-
-@functools.cache
-def why_no_gpu():
-    from netkiln.runtime.cuda import open_device
-
-    try:
-        open_device(0, 1)
-    except netkiln.Error as error:
-        return str(error)
-    return None
-
-
-@pytest.fixture
-def interpreted(monkeypatch, tmp_path_factory):
-    pytest.importorskip("triton")
-    from support.interpreted_gpu import install
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
-    return install(monkeypatch)
-
-
-@pytest.fixture
-def real_gpu():
-    if reason := why_no_gpu():
-        pytest.skip(reason)
 
 
 @pytest.fixture(

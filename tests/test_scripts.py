@@ -1,0 +1,33 @@
+"""The examples, and the benchmarks that the manual names without a command. test_docs.py runs the others."""
+
+import platform
+
+import pytest
+from support.stand_ins import run_script, stand_in_checkout
+
+pytestmark = pytest.mark.slow
+
+DIGITS, IMAGES = "zoo/digits/model.onnx", "zoo/digits/main.npz"
+only_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+
+
+@pytest.mark.parametrize(
+    ("line", "printed"),
+    [
+        ("benchmarks/call_cost.py", "60 inputs and outputs"),
+        (f"benchmarks/exported.py {DIGITS} {IMAGES}", "same bits: True"),
+        (f"benchmarks/formats.py {IMAGES} {DIGITS} examples/digits.onnx", "distance 0e+00  examples"),
+        pytest.param("benchmarks/limits.py", "GB/s", marks=only_x86),
+        ("benchmarks/scaling.py zoo", "GFLOP/s"),
+        (f"benchmarks/sharing.py {DIGITS} {IMAGES}", "times as long"),
+        ("examples/generate_text.py zoo/smollm2_step/model.onnx Hello --tokens 3", "[3 tokens"),
+    ],
+)
+def test_a_script_runs(line, printed, tmp_path):
+    assert printed in run_script(f"python {line}", stand_in_checkout(tmp_path))
+
+
+def test_a_kitten_is_nearer_to_a_cat_than_the_market_is(tmp_path):
+    line = 'python examples/embed_sentences.py "A cat sleeps." "The market fell." "A kitten naps."'
+    printed = run_script(line, stand_in_checkout(tmp_path))
+    assert printed.index("cat") < printed.index("kitten") < printed.index("market")
