@@ -1,7 +1,6 @@
 """Operators that today's converter does not write, in models built by hand and judged by LiteRT; and damaged files."""
 
-import contextlib
-from pathlib import Path
+import functools
 
 import flatbuffers
 import numpy as np
@@ -111,16 +110,18 @@ def test_answers_match_litert(case, tmp_path):
     assert_same(got, judge.get_tensor(judge.get_output_details()[0]["index"]))
 
 
-def test_sparse_blocks_are_made_dense(tmp_path):
-    def make_sparse(model):
-        """Blocks of 1 by 2, in columns 0 and 2 of the first row and column 1 of the third."""
-        rows, block = schema.DimensionMetadataT(denseSize=3), schema.DimensionMetadataT(denseSize=2)
-        vector = schema.SparseIndexVector.Int32Vector
-        segments, indices = schema.Int32VectorT([0, 2, 2, 3]), schema.Int32VectorT([0, 2, 1])
-        columns = schema.DimensionMetadataT(schema.DimensionType.SPARSE_CSR, 0, vector, segments, vector, indices)
-        weights = model.subgraphs[0].tensors[1]
-        weights.shape, weights.sparsity = [3, 6], schema.SparsityParametersT([0, 1, 2], [1], [rows, columns, block])
+def make_sparse(model):
+    """Blocks of 1 by 2, in columns 0 and 2 of the first row and column 1 of the third."""
+    rows, block = schema.DimensionMetadataT(denseSize=3), schema.DimensionMetadataT(denseSize=2)
+    vector = schema.SparseIndexVector.Int32Vector
+    segments, indices = schema.Int32VectorT([0, 2, 2, 3]), schema.Int32VectorT([0, 2, 1])
+    columns = schema.DimensionMetadataT(schema.DimensionType.SPARSE_CSR, 0, vector, segments, vector, indices)
+    weights = model.subgraphs[0].tensors[1]
+    weights.shape, weights.sparsity = [3, 6], schema.SparsityParametersT([0, 1, 2], [1], [rows, columns, block])
+    return weights
 
+
+def test_sparse_blocks_are_made_dense(tmp_path):
     x, values = np.zeros((3, 6), np.float32), np.arange(1, 7, dtype=np.float32)
     (path := tmp_path / "model.tflite").write_bytes(model_of("ADD", [x, values], edit=make_sparse))
     (got,) = reference.evaluate(netkiln.load(path), {"t0": x}).values()
@@ -146,16 +147,67 @@ def test_most_builtins_are_read_and_another_is_refused_by_name(tmp_path):
         netkiln.load(path)
 
 
-@pytest.mark.parametrize("name", ["tflite/while_subgraphs", "tflite/int8_dense", "tensorflow/while_counter"])
-def test_a_damaged_file_loads_or_gets_an_error(name, tmp_path):
-    (model,) = (Path(__file__).parent / "cases" / name).glob("model.*")
-    whole, random = np.frombuffer(model.read_bytes(), np.uint8), np.random.default_rng(1)
-    (path := tmp_path / model.name).write_bytes(whole[: len(whole) // 2])
-    with pytest.raises(netkiln.Error, match=r"truncated|bytes"):
+def test_a_scale_of_zero_means_no_quantisation(tmp_path):
+    def add_scales(model):
+        for tensor in model.subgraphs[0].tensors:
+            tensor.quantization = schema.QuantizationParametersT(scale=[0.0], zeroPoint=[0])
+
+    (path := tmp_path / "model.tflite").write_bytes(model_of("ADD", [ints(1), ints(2)], None, np.int32, add_scales))
+    assert reference.evaluate(netkiln.load(path), {"t0": ints(5)})["t2"].tolist() == [7]
+
+
+def use_own_output(model):
+    model.subgraphs[0].operators[0].inputs = [0, 2]
+
+
+def call_itself(model):
+    model.operatorCodes[0] = schema.OperatorCodeT(builtinCode=schema.BuiltinOperator.IF)
+    operator = model.subgraphs[0].operators[0]
+    operator.builtinOptions, operator.builtinOptionsType = schema.IfOptionsT(), schema.BuiltinOptions.IfOptions
+    operator.inputs = [0, 0]
+
+
+def claim_bytes_beyond_the_file(model):
+    model.buffers[1] = schema.BufferT(offset=64, size=2**40)
+    model.subgraphs[0].tensors[1].shape = [2**19, 2**19]
+
+
+def claim_huge_sparse_tensor(model):
+    make_sparse(model).shape = [2**15, 2**15]
+
+
+def claim_many_sparse_rows(model):
+    weights = make_sparse(model)
+    weights.shape[0] = weights.sparsity.dimMetadata[0].denseSize = 2**25
+
+
+def share_one_subgraph(model):
+    def packed_once(part):
+        part.Pack = functools.cache(part.Pack)
+        return part
+
+    model.subgraphs[0].tensors += [packed_once(schema.TensorT())] * 2000
+    model.subgraphs = [packed_once(model.subgraphs[0])] * 2000
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (use_own_output, "no earlier operator gives it"),
+        (call_itself, "call themselves"),
+        (claim_bytes_beyond_the_file, "bytes of data, which do not make"),
+        (claim_huge_sparse_tensor, "too large"),
+        (claim_many_sparse_rows, "bytes of data, which do not make"),
+        (share_one_subgraph, "more than its bytes can hold"),
+    ],
+)
+def test_a_bad_model_is_refused_with_its_cause(edit, message, tmp_path):
+    (path := tmp_path / "model.tflite").write_bytes(model_of("ADD", [floats(1), floats(6)], edit=edit))
+    with pytest.raises(netkiln.Error, match=message):
         netkiln.load(path)
-    for trial in range(40):
-        damaged = whole.copy()
-        damaged[random.integers(8, len(whole), 3)] = random.integers(0, 256, 3)
-        (path := tmp_path / f"{trial}{model.suffix}").write_bytes(damaged)
-        with contextlib.suppress(netkiln.Error):
-            netkiln.load(path)
+
+
+def test_a_cut_file_is_refused(tmp_path):
+    (path := tmp_path / "model.tflite").write_bytes(model_of("ABS", [floats(1)])[:100])
+    with pytest.raises(netkiln.Error, match="truncated"):
+        netkiln.load(path)

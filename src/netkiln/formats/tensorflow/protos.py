@@ -12,6 +12,8 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from netkiln import files, ir
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.ir.limits import require_within_limits
+from netkiln.ops.shapes import zero_of
 
 _TYPES = {
     "DT_FLOAT": ("f32", "float_val"),
@@ -32,7 +34,6 @@ _TYPES = {
 """Each element type's name here, and the list in which a tensor may spell its values."""
 
 _NAMES = {code: name for name, code in types_pb2.DataType.items()}
-_FILLED_LIMIT = 1 << 31  # the elements that a shortened list may claim
 
 FREEZING = """freeze it first:
   from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2 as freeze
@@ -64,28 +65,35 @@ def _type_of(code: int) -> tuple[ir.DType, str]:
     return ir.dtypes.BY_NAME[ours], field
 
 
-def array_of(tensor: Any) -> ir.Array:
+def _listed_values(tensor: Any) -> ir.Array:
     dtype, field = _type_of(tensor.dtype)
-    shape = [dim.size for dim in tensor.tensor_shape.dim]
-    size, listed = math.prod(shape), list(getattr(tensor, field))
-    if content := tensor.tensor_content:
-        if dtype == ir.STRING or len(content) != size * dtype.itemsize or min(shape, default=0) < 0:
-            raise ModelError(f"{len(content)} bytes do not make a {ir.TensorType(dtype, tuple(shape))}")
-        return np.frombuffer(content, dtype).reshape(shape)
-    if not len(listed) <= size <= _FILLED_LIMIT or min(shape, default=0) < 0:
-        raise ModelError(f"{len(listed)} values do not make a {ir.TensorType(dtype, tuple(shape))}")
+    listed = list(getattr(tensor, field))
     if dtype == ir.STRING:
-        values = np.array([text.decode(errors="surrogateescape") for text in listed or [b""]], dtype)
-    elif field == "half_val":
-        values = np.array(listed or [0]).astype(np.uint16).view(dtype)
-    else:
-        values = np.array(listed or [0], ir.I32 if field == "int_val" else dtype).astype(dtype)
-    # A short list repeats its last value.
-    return (
-        np.broadcast_to(values[0], shape)
-        if len(values) == 1 and dtype != ir.STRING
-        else np.pad(values[:size], (0, max(size - len(values), 0)), "edge").reshape(shape)
-    )
+        return np.array([text.decode(errors="surrogateescape") for text in listed], dtype)
+    if field == "half_val":
+        return np.array(listed, ir.I32).astype(ir.U16).view(dtype)
+    return np.array(listed, ir.I32 if field == "int_val" else dtype).astype(dtype)
+
+
+def _constant(tensor: Any) -> ir.Value:
+    dtype, shape = _type_of(tensor.dtype)[0], tuple(dim.size for dim in tensor.tensor_shape.dim)
+    require_within_limits(wanted := ir.TensorType(dtype, shape))
+    if min(shape, default=0) < 0:
+        raise ModelError(f"a tensor cannot be {wanted}")
+    size = math.prod(shape)
+    if content := tensor.tensor_content:
+        if dtype == ir.STRING or len(content) != size * dtype.itemsize:
+            raise ModelError(f"{len(content)} bytes do not make a {wanted}")
+        return ir.constant(np.frombuffer(content, dtype).reshape(shape))
+    values = _listed_values(tensor)
+    if len(values) > size:
+        raise ModelError(f"{len(values)} values do not make a {wanted}")
+    if len(values) == size:
+        return ir.constant(values.reshape(shape))
+    # A short list repeats its last value. That stays a recipe, so a short file takes little memory.
+    if len(values) <= 1:
+        return ir.full(shape, ir.constant(values.reshape(())) if len(values) else zero_of(dtype))
+    return ir.Pad(((0, size - len(values)),))(values, values[-1:].reshape(())).reshape(*shape)
 
 
 def attribute_of(attribute: Any) -> Any:
@@ -95,7 +103,7 @@ def attribute_of(attribute: Any) -> Any:
         case "type":
             return _type_of(attribute.type)[0]
         case "tensor":
-            return array_of(attribute.tensor)
+            return _constant(attribute.tensor)
         case "list":
             return tuple(item for _, items in attribute.list.ListFields() for item in items)
         case "i" | "f" | "b" | "func" | "shape":

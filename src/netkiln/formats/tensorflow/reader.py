@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import graphlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from typing import Any
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from netkiln import ir
-from netkiln.errors import ModelError, NotStaticError, UnsupportedError, in_file
+from netkiln.errors import ModelError, NotStaticError, UnsupportedError
 from netkiln.formats.tensorflow import protos
 from netkiln.formats.tensorflow_ops import OPERATORS
-from netkiln.formats.tensorflow_ops.control import Calls, while_loop
+from netkiln.formats.tensorflow_ops.calls import Calls
+from netkiln.formats.tensorflow_ops.control import while_loop
 from netkiln.formats.tensorflow_ops.registry import Operator
 from netkiln.ir import Value
 
@@ -22,9 +24,8 @@ _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _UNFROZEN = {"Enter", "Exit", "Merge", "NextIteration", "Switch", "VarHandleOp", "VariableV2", "ReadVariableOp"}
 
 
-def read(path: Path, *, distinct_dims: bool = False) -> ir.Graph:
-    """Open dims have no names here, so they are always distinct."""
-    with in_file(path), ir.Builder() as builder:
+def read(path: Path) -> ir.Graph:
+    with ir.Builder() as builder:
         proto = protos.parse(path)
         reader = _Reader(proto)
         reader.refuse_unknown_operators()
@@ -32,9 +33,8 @@ def read(path: Path, *, distinct_dims: bool = False) -> ir.Graph:
         try:
             outputs = reader.run(inputs)
         except NotStaticError:
-            outputs = TensorFlowGraph("GraphDef", (None,) * len(reader.outputs), (), proto.SerializeToString()).apply(
-                *inputs
-            )
+            whole = TensorFlowGraph("GraphDef", (None,) * len(reader.outputs), (), proto.SerializeToString())
+            outputs = whole.apply(*inputs)
         return builder.finish(dict(zip(reader.outputs, outputs, strict=True)))
 
 
@@ -55,15 +55,44 @@ def _producer(reference: str) -> str:
     return reference.removeprefix("^").partition(":")[0]
 
 
+def _in_order(nodes: Sequence[Any]) -> dict[str, Any]:
+    """The nodes by name, each after those that it uses."""
+    by_name = {node.name: node for node in nodes}
+    if len(by_name) < len(nodes):
+        ((repeated, _),) = Counter(node.name for node in nodes).most_common(1)
+        raise ModelError(f'two nodes are called "{repeated}"')
+    sources = {node.name: [_producer(reference) for reference in node.input] for node in nodes}
+    try:
+        return {name: by_name[name] for name in graphlib.TopologicalSorter(sources).static_order() if name in by_name}
+    except graphlib.CycleError as error:
+        raise ModelError(f"these nodes depend on themselves: {', '.join(error.args[1][1:])}") from None
+
+
+class _Scope:
+    """The graph or a function, decoded once however often it is called."""
+
+    def __init__(self, nodes: Sequence[Any]) -> None:
+        self.nodes = _in_order(nodes)
+        self._attributes: dict[str, dict[str, Any]] = {}
+
+    def attributes(self, node: Any, names: Sequence[str]) -> dict[str, Any]:
+        if node.name not in self._attributes:
+            self._attributes[node.name] = {
+                key: protos.attribute_of(node.attr[key]) for key in names if key in node.attr
+            }
+        return self._attributes[node.name]
+
+
 class _Reader:
     def __init__(self, graph: Any) -> None:
-        self.graph, self.calls = graph, Calls()
+        self.graph, self.scopes = graph, dict[str, _Scope]()
         self.functions = {function.signature.name: function for function in graph.library.function}
+        self.calls = Calls(len(graph.node) + sum(len(function.node_def) for function in self.functions.values()))
         self.placeholders = [node for node in graph.node if node.op in _PLACEHOLDERS]
         self.operators = {
             **OPERATORS,
-            **{name: Operator(self._caller(name)) for name in self.functions},
-            "Const": Operator(lambda *, value: ir.constant(value)),
+            **{name: Operator(functools.partial(self._named_call, name)) for name in self.functions},
+            "Const": Operator(lambda *, value: ir.current_builder().adopt(value)),
             **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), Operator(self._partitioned_call)),
             **dict.fromkeys(("If", "StatelessIf"), Operator(self._if)),
             **dict.fromkeys(("Case", "StatelessCase"), Operator(self._case)),
@@ -96,38 +125,29 @@ class _Reader:
 
     def run(self, inputs: Sequence[Value]) -> Sequence[Value]:
         given = {node.name: x for node, x in zip(self.placeholders, inputs, strict=True)}
-        outputs = self._evaluate(self.graph.node, given, self.outputs)
+        outputs = self._evaluate(_Scope(self.graph.node), given, self.outputs)
         if not all(isinstance(y, Value) for y in outputs):
             raise UnsupportedError("an output is a tensor list")
         return outputs
 
-    def _evaluate(self, nodes: Sequence[Any], given: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
-        by_name = {node.name: node for node in nodes if node.name not in given}
+    def _evaluate(self, scope: _Scope, given: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
         results = {name: [x] for name, x in given.items()}
 
         def lookup(reference: str) -> Any:
             """`node`, `node:1` or, in a function, `node:port:0`."""
             name, *port = reference.split(":")
             try:
-                ports = self._ports(by_name[name].op) if len(port) > 1 else ()
+                ports = self._ports(scope.nodes[name].op) if len(port) > 1 else ()
                 return results[name][(ports.index(port[0]) if ports else 0) + (int(port[-1]) if port else 0)]
             except (LookupError, ValueError):
                 raise ModelError(f'"{reference}" is used, but no node gives it') from None
 
-        try:
-            sources = {name: [_producer(reference) for reference in node.input] for name, node in by_name.items()}
-            order = [by_name[name] for name in graphlib.TopologicalSorter(sources).static_order() if name in by_name]
-        except graphlib.CycleError as error:
-            raise ModelError(f"these nodes depend on themselves: {', '.join(error.args[1][1:])}") from None
-        for node in order:
+        for node in (node for name, node in scope.nodes.items() if name not in given):
             with ir.current_builder().at(ir.Origin(node.name, node.op)):
                 if (operator := self.operators.get(node.op)) is None:
                     raise ModelError("a function cannot hold this operator")
-                attributes = {
-                    key: protos.attribute_of(node.attr[key]) for key in operator.attributes if key in node.attr
-                }
                 inputs = [lookup(reference) for reference in node.input if not reference.startswith("^")]
-                results[node.name] = operator.apply(inputs, attributes)
+                results[node.name] = operator.apply(inputs, scope.attributes(node, operator.attributes))
             for at, value in enumerate(results[node.name]):
                 if isinstance(value, Value):
                     value.name = value.name or (f"{node.name}:{at}" if at else node.name)
@@ -139,15 +159,17 @@ class _Reader:
         return self.operators[op].ports
 
     def _call(self, name: str, inputs: Sequence[Any]) -> list[Any]:
-        function = self.functions[name]
+        if (function := self.functions.get(name)) is None:
+            raise ModelError(f'there is no function "{name}"')
+        if name not in self.scopes:
+            self.scopes[name] = _Scope(function.node_def)
         given = dict(zip((argument.name for argument in function.signature.input_arg), inputs, strict=True))
+        wanted = [function.ret[y.name] for y in function.signature.output_arg]
         with self.calls.inside(len(function.node_def)):
-            return self._evaluate(
-                function.node_def, given, [function.ret[y.name] for y in function.signature.output_arg]
-            )
+            return self._evaluate(self.scopes[name], given, wanted)
 
-    def _caller(self, name: str) -> Any:
-        return lambda *inputs: self._call(name, inputs)
+    def _named_call(self, name: str, *inputs: Any) -> Sequence[Any]:
+        return self._call(name, inputs)
 
     def _partitioned_call(self, *inputs: Any, f: Any) -> Sequence[Any]:
         return self._call(f.name, inputs)

@@ -13,6 +13,8 @@ from netkiln.ops.activations import Clip
 from netkiln.ops.shapes import elements_of, sizes_in
 from netkiln.ops.spatial import ReverseSequence, Roll
 
+_MOST_OUTPUTS = 1 << 16
+
 operators(
     BroadcastArgs=lambda a, b: ir.dims_value(ir.broadcast_shapes(sizes_in(a), sizes_in(b)), a.dtype),
     BroadcastTo=lambda x, shape: x.broadcast_to(sizes_in(shape)),
@@ -35,12 +37,10 @@ operators(
 )
 
 
-@operator("Identity", "IdentityN", "NoOp", "PreventGradient", "Snapshot", "StopGradient", "CheckNumerics")
+@operator("Identity", "IdentityN", "NoOp", "PlaceholderWithDefault", "PreventGradient", "Snapshot", "StopGradient")
+@operator("CheckNumerics", "EnsureShape")
 def identity(*inputs: Value) -> Sequence[Value]:
     return inputs
-
-
-operators(EnsureShape=lambda x: x, PlaceholderWithDefault=lambda x: x)
 
 
 @operator("Assert")
@@ -86,7 +86,7 @@ def unpack(x: Value, *, num: int, axis: int = 0) -> Sequence[Value]:
 
 
 def _count(outputs: int) -> int:
-    if not 0 <= outputs <= 1 << 16:
+    if not 0 <= outputs <= _MOST_OUTPUTS:
         raise ModelError(f"a node cannot have {outputs} outputs")
     return outputs
 

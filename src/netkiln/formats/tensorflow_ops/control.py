@@ -1,7 +1,6 @@
 """While loops, and the tensor lists that they fill. A list is a plain tensor whose rows are its elements."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +9,6 @@ from netkiln.errors import UnsupportedError
 from netkiln.formats.tensorflow_ops.registry import operator, operators
 from netkiln.ir import Dim, DType, Value, dims
 from netkiln.ops.shapes import zero_of
-
-_NESTING_LIMIT = 32
-_NODE_LIMIT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -27,29 +23,6 @@ class Reserved:
 
 
 Item = Value | Reserved
-
-
-@dataclass
-class Calls:
-    """Keeps a file's functions from nesting, or expanding, without end."""
-
-    depth: int = 0
-    nodes: int = 0
-
-    @contextmanager
-    def inside(self, size: int) -> Iterator[None]:
-        """A call of a function with this many nodes."""
-        if not ir.current_builder().eager:  # there a loop calls its body on every iteration
-            self.nodes += size + 1
-        if self.depth == _NESTING_LIMIT:
-            raise UnsupportedError(f"functions call themselves, or nest more than {_NESTING_LIMIT} deep")
-        if self.nodes > _NODE_LIMIT:
-            raise UnsupportedError(f"functions expand to more than {_NODE_LIMIT} nodes")
-        self.depth += 1
-        try:
-            yield
-        finally:
-            self.depth -= 1
 
 
 class _Varies(Exception):

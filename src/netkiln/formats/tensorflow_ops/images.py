@@ -95,6 +95,8 @@ def _windowed(function: Callable[..., Value]) -> Callable[..., Value]:
         explicit_paddings: Sequence[int] = (),
         data_format: str = "NHWC",
     ) -> Value:
+        if not all(isinstance(x, int) for x in (*strides, *dilations, *explicit_paddings, *(ksize or ()))):
+            raise ModelError("a window's sizes must be integers")
         pairs = list(zip(explicit_paddings[::2], explicit_paddings[1::2], strict=True))
         explicit = _spatial(pairs, data_format, (0, 0)) if pairs else ()
         steps, gaps = (_spatial(given or [1] * len(strides), data_format, 1) for given in (strides, dilations))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from netkiln import ir
-from netkiln.errors import UnsupportedError
+from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.tensorflow_ops.registry import an_int, ints, operator, operators
 from netkiln.ir import DType, Value, where
 from netkiln.ops import activations, arithmetic, random, reductions
@@ -17,10 +17,6 @@ from netkiln.ops.shapes import sizes_in
 
 def _shift(op: ir.Op) -> Callable[[Value, Value], Value]:
     return lambda x, count: op(x, activations.Clip()(count, 0, ir.dtypes.bit_width(x.dtype) - 1))
-
-
-def _truncated(x: Value) -> Value:
-    return where(x < 0, ir.ceil(x), ir.floor(x)) if x.dtype in ir.FLOATS else x
 
 
 operators(
@@ -35,7 +31,7 @@ operators(
     Cos=ir.cos,
     Cosh=arithmetic.Cosh(),
     Erf=ir.erf,
-    Erfc=lambda x: 1 - ir.erf(x),
+    Erfc=lambda x: (1 - ir.erf(x.astype(ir.F64))).astype(x.dtype),
     Exp=ir.exp,
     Expm1=ir.expm1,
     Floor=ir.floor,
@@ -64,6 +60,7 @@ operators(
     Add=ir.Add(),
     AddN=lambda *terms: functools.reduce(ir.Add(), terms),
     AddV2=ir.Add(),
+    Atan2=arithmetic.atan2,
     BitwiseAnd=ir.And(),
     BitwiseOr=ir.Or(),
     BitwiseXor=ir.Xor(),
@@ -91,7 +88,7 @@ operators(
     SelectV2=ir.Where(),
     SquaredDifference=lambda x, y: (x - y) * (x - y),
     Sub=ir.Sub(),
-    TruncateDiv=lambda x, y: _truncated(ir.Div()(x, y)),
+    TruncateDiv=lambda x, y: arithmetic.truncate(ir.Div()(x, y)),
     TruncateMod=ir.Rem(),
     Xdivy=lambda x, y: where(ir.equal(x, 0), 0, x / y),
     Xlogy=lambda x, y: where(ir.equal(x, 0), 0, x * ir.log(y)),
@@ -109,14 +106,6 @@ operators(
     Softplus=activations.Softplus(),
     Softsign=activations.Softsign(),
 )
-
-
-@operator("Atan2")
-def atan2(y: Value, x: Value) -> Value:
-    """A reciprocal tells a zero's sign, and equal magnitudes are the diagonal even if they are infinite."""
-    slope = where(ir.equal(abs(y), abs(x)), abs(arithmetic.Sign()(y)), abs(y / x))
-    angle = where((x < 0) | (1 / x < 0), np.pi - ir.atan(slope), ir.atan(slope))
-    return where((y < 0) | (1 / y < 0), -angle, angle)
 
 
 @operator("Select")
@@ -155,7 +144,7 @@ def bucketize(x: Value, *, boundaries: Sequence[float]) -> Value:
 def fake_quant(x: Value, low: Value, high: Value, *, num_bits: int = 8, narrow_range: bool = False) -> Value:
     """Rounds to a grid over the range, which is first nudged so that 0 is on it."""
     if not 2 <= num_bits <= 16:
-        raise ValueError(f"{num_bits} bits are out of range")
+        raise ModelError(f"{num_bits} bits are out of range")
     first, last = int(narrow_range), 2**num_bits - 1
     step = (high - low) / (last - first)
     zero = ir.floor(activations.Clip()(first - low / step, first, last) + 0.5)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from netkiln import ir
 from netkiln.errors import ModelError
+from netkiln.formats import MISFITS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -26,11 +27,10 @@ class Operator:
         return [name for name, p in inspect.signature(self.function).parameters.items() if p.kind == p.KEYWORD_ONLY]
 
     def apply(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
+        given = {name: attributes[name] for name in self.attributes if name in attributes}
         try:
-            outputs = self.function(
-                *inputs, **{name: attributes[name] for name in self.attributes if name in attributes}
-            )
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+            outputs = self.function(*inputs, **given)
+        except MISFITS as error:
             types = ", ".join(str(getattr(x, "type", x)) for x in inputs)
             raise ModelError(f"its attributes and its inputs ({types}) do not fit together: {error}") from error
         return list(outputs) if isinstance(outputs, list | tuple) else [outputs]

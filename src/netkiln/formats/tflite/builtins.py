@@ -101,7 +101,8 @@ def _reshape(x: Value, shape: Value | None = None, *, new_shape: Sequence[int] =
 
 def _strided_slice(x: Value, begin: Value, end: Value, strides: Value, *, options: dict[str, Any]) -> Value:
     bounds = begin, begin + end if options.get("offset") else end
-    return OPERATORS["StridedSlice"].apply([x, *bounds, strides], options)[0]  # type: ignore[no-any-return]
+    masks = {name: mask for name, mask in options.items() if name.endswith("_mask")}
+    return arrays.strided_slice(x, *bounds, strides, **masks)
 
 
 def _dilate(x: Value, dilations: Value, fill: Value) -> Value:

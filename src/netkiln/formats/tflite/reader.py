@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from netkiln import files, ir
-from netkiln.errors import ModelError, NotStaticError, UnsupportedError, in_file
-from netkiln.formats.tensorflow_ops.control import Calls, while_loop
+from netkiln.errors import ModelError, NotStaticError, UnsupportedError
+from netkiln.formats.tensorflow_ops.calls import Calls
+from netkiln.formats.tensorflow_ops.control import while_loop
 from netkiln.formats.tensorflow_ops.registry import Operator
 from netkiln.formats.tflite import tensors
 from netkiln.formats.tflite.builtins import ACTIVATIONS, BUILTIN_NAMES, BUILTINS, attributes_of
@@ -20,9 +21,8 @@ _ON_INTEGERS = ("BITCAST", "CAST", "DENSIFY", "IF", "WHILE")
 """The operators that take and give quantised tensors as they are stored."""
 
 
-def read(path: Path, *, distinct_dims: bool = False) -> ir.Graph:
-    """Open dims have no names here, so they are always distinct."""
-    with in_file(path), ir.Builder() as builder:
+def read(path: Path) -> ir.Graph:
+    with ir.Builder() as builder:
         reader = _Reader(content := files.mapped(path))
         reader.refuse_unknown_operators()
         main = reader.model.subgraphs[0]
@@ -62,7 +62,8 @@ def _named(graph: Any, indices: Any) -> dict[str, Any]:
 
 class _Reader:
     def __init__(self, content: memoryview) -> None:
-        self.content, self.model, self.calls = content, tensors.parse(content), Calls()
+        self.content, self.model = content, tensors.parse(content)
+        self.calls = Calls(sum(len(listed(graph.operators)) for graph in self.model.subgraphs))
         self.builtins = {**BUILTINS, "IF": Operator(self._if), "WHILE": Operator(self._while)}
 
     def _name(self, operator: Any) -> str:
@@ -108,10 +109,8 @@ class _Reader:
         return [lookup(at) for at in listed(graph.outputs)]
 
     def _apply(self, name: str, operator: Any, inputs: Sequence[Value | None], results: Sequence[Any]) -> list[Value]:
-        builtin, attributes = (
-            self.builtins[name],
-            attributes_of(operator.builtinOptions, tensors.dtype_of(results[-1].type)),
-        )
+        builtin = self.builtins[name]
+        attributes = attributes_of(operator.builtinOptions, tensors.dtype_of(results[-1].type))
         outputs = builtin.apply(inputs, attributes)[: len(results)]
         if len(outputs) < len(results):
             raise ModelError(f"it gives {len(outputs)} outputs, not {len(results)}")

@@ -1,7 +1,9 @@
 """A TFLite file's tensors: their types, their data, and the real numbers that quantised ones stand for."""
 
+import itertools
 import math
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,13 @@ from ai_edge_litert import schema_py_generated as schema
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.formats import MISFITS
 from netkiln.ir import Array, Value
 from netkiln.ops.quantization import Dequantize, Quantize
 
-_DENSE_LIMIT = 1 << 31  # the elements that a sparse tensor may claim
+_DENSE_LIMIT = 1 << 28  # the elements that a sparse tensor may claim
+_TABLE_BYTES = 16
+_MOST_GROWTH = 4
 
 
 def names_of(enumeration: type) -> dict[int, str]:
@@ -27,12 +32,26 @@ def parse(content: memoryview) -> Any:
     if bytes(content[4:8]) != b"TFL3":
         raise ModelError("this is not a TFLite model")
     try:
-        model = schema.ModelT.InitFromPackedBuf(content)
-    except (struct.error, IndexError, TypeError, ValueError):
+        packed = schema.Model.GetRootAs(content)
+        if any(total > _MOST_GROWTH * len(content) for total in itertools.accumulate(_least_bytes(packed))):
+            raise ModelError("this TFLite model is damaged: it lists more than its bytes can hold")
+        model = schema.ModelT.InitFromObj(packed)
+    except (struct.error, *MISFITS):
         raise ModelError("this TFLite model is truncated or damaged") from None
     if not model.subgraphs:
         raise ModelError("this TFLite model has no graph")
     return model
+
+
+def _least_bytes(model: Any) -> Iterator[int]:
+    """The room that each part would need on its own. A FlatBuffer's lists can share items, and so multiply them."""
+    for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
+        yield _TABLE_BYTES * (1 + graph.OperatorsLength()) + len(graph.Name() or b"")
+        for tensor in map(graph.Tensors, range(graph.TensorsLength())):
+            levels = sparsity.DimMetadataLength() if (sparsity := tensor.Sparsity()) else 0
+            yield _TABLE_BYTES * (1 + levels + tensor.VariantTensorsLength()) + len(tensor.Name() or b"")
+    for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
+        yield _TABLE_BYTES * (1 + signature.InputsLength() + signature.OutputsLength())
 
 
 def listed(vector: Any) -> list[Any]:
@@ -63,12 +82,14 @@ def stored_value(tensor: Any, buffer: Any, content: memoryview) -> Value:
     data = np.frombuffer(beyond if buffer.data is None else buffer.data, np.uint8)
     if not data.size and (tensor.isVariable or 0 in shape):
         return quantised(ir.full(shape, 0, ir.F32), tensor) if is_quantised(tensor) else ir.full(shape, 0, dtype)
+    if not data.size and tensor.sparsity is None:
+        raise ModelError(f'"{name_of(tensor)}" has no bytes of data, and no earlier operator gives it')
     try:
         flat = data.view(dtype) if (bits := ir.dtypes.bit_width(dtype)) >= 8 else _unpacked(data, bits, dtype)
         if tensor.sparsity is not None:
             return ir.constant(_densified(flat, shape, tensor.sparsity))
         return ir.constant((flat if bits >= 8 else flat[: math.prod(shape)]).reshape(shape))
-    except (ValueError, IndexError, TypeError, AttributeError):
+    except MISFITS:
         wanted = ir.TensorType(dtype, tuple(shape))
         raise ModelError(f'"{name_of(tensor)}" has {data.size} bytes of data, which do not make a {wanted}') from None
 
@@ -83,16 +104,17 @@ def _densified(values: Array, shape: list[int], sparsity: Any) -> Array:
     if math.prod(shape) > _DENSE_LIMIT:
         raise UnsupportedError(f"a sparse tensor is too large: {shape}")
     order, blocked = listed(sparsity.traversalOrder), listed(sparsity.blockMap)
+    # Every path ends at a value or at a compressed row, so the file bounds their number.
+    most = values.size + sum(level.arraySegments.values.size for level in sparsity.dimMetadata if level.arraySegments)
     paths = np.zeros((1, 0), ir.I64)
     for level in sparsity.dimMetadata:
-        if level.format == schema.DimensionType.DENSE:
-            if len(paths) * level.denseSize > math.prod(shape):
-                raise ValueError
-            counts, steps = level.denseSize, np.tile(np.arange(level.denseSize), len(paths))
-        else:
-            counts, steps = np.diff(level.arraySegments.values.astype(ir.I64)), level.arrayIndices.values
-        if np.sum(counts) > math.prod(shape):
+        is_dense = level.format == schema.DimensionType.DENSE
+        counts = (
+            np.full(len(paths), level.denseSize) if is_dense else np.diff(level.arraySegments.values.astype(ir.I64))
+        )
+        if counts.sum() > most or paths.shape[1] == 2 * len(shape):
             raise ValueError
+        steps = np.arange(counts.sum()) % level.denseSize if is_dense else level.arrayIndices.values
         paths = np.column_stack([np.repeat(paths, counts, 0), steps])
     places = dict(zip(order, paths.T, strict=True))
     for inner, axis in enumerate(blocked, len(shape)):
@@ -106,7 +128,7 @@ def is_quantised(tensor: Any) -> bool:
     details = tensor.quantization
     if details is not None and details.detailsType:
         raise UnsupportedError(f'"{name_of(tensor)}" has blockwise or custom quantisation, which is not supported')
-    return details is not None and bool(listed(details.scale)) and dtype_of(tensor.type) in ir.INTEGERS
+    return details is not None and any(listed(details.scale)) and dtype_of(tensor.type) in ir.INTEGERS
 
 
 def _parameters(tensor: Any) -> tuple[int | None, Array, Array]:
