@@ -80,3 +80,11 @@ def test_attention(rng, key_heads, mask, options):
     assert "tiled_attention" in kernel_kinds(graph)
     sizes = [(1, 1, 1), (2, 7, 2), (1, 1, 200), (2, 83, 197), (1, 3, 0)]
     assert_agrees(graph, *(dict(zip("bst", own, strict=True)) for own in sizes))
+
+
+@pytest.mark.usefixtures("each_family")
+@pytest.mark.parametrize("columns", [24, 96, 101])
+def test_a_shallow_product_stays_within_its_output(columns, monkeypatch):
+    monkeypatch.setenv("NETKILN_GUARD", "end")
+    w, bias = random_array(RNG, (19, columns)), random_array(RNG, columns)
+    assert_agrees(trace(lambda x, skip: x @ w + bias + skip, x=("m", 19), skip=("m", columns)), {"m": 24}, {"m": 13})

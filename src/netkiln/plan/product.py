@@ -15,6 +15,7 @@ from netkiln.ops.quantization import IntegerConv
 from netkiln.plan.launch import THREADS
 from netkiln.plan.target import Target
 from netkiln.plan.template import Template, task_count
+from netkiln.plan.terms import Apply, Store
 from netkiln.plan.tiles import MAX_BLOCK, Tile, pack_panels
 
 MAX_TAPS = 4096
@@ -24,6 +25,8 @@ _MAX_BLOCK_ROWS = 288
 _ROWS_PER_THREAD = 48
 _SLABS_IN_L2 = 16
 _TILES_WORTH_DECODING = 3
+_SHALLOW_STEPS = 64
+_SHORT_EPILOGUE = 8
 
 
 Sliding = Conv | IntegerConv | MaxPool | SumPool
@@ -143,6 +146,14 @@ class Product(Template, abstract=True):
     @property
     def is_one_slab(self) -> bool:
         return dims.proves_at_most(self.steps * taps_of(self.rows), self.slab_steps)
+
+    def finishes_in_registers(self, epilogue: Store) -> bool:
+        """Whether the depth is so small that a trip through scratch would show, and is worth more code to avoid."""
+        if not isinstance(self.columns, int) or (self.columns % self.tile.columns and not self.target.has_masks):
+            return False
+        is_shallow = self.is_one_slab and dims.high(self.steps) * taps_of(self.rows) <= _SHALLOW_STEPS
+        operations = sum(isinstance(term, Apply) for term in epilogue.walk())
+        return is_shallow and not self.tile.header_bytes and operations <= _SHORT_EPILOGUE
 
     @property
     def decoded_bytes(self) -> int:

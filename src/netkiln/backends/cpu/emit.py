@@ -96,7 +96,7 @@ class Function:
         return self.op(x.ty, f'call {x.ty} asm "", "={"r" if x.ty.lanes == 1 else "v"},0"({x}) nounwind memory(none)')
 
     def first_lanes(self, count: Int, lanes: builtins.int) -> Val:
-        """A mask of so many lanes, which must be at least one."""
+        """A mask of so many lanes, or of all."""
         live = self.int(least(count, lanes)).to(I32)
         if "avx512f" in self.target.features:
             # If LLVM sees that a narrowing store has one live lane, it stores that lane at its old width.

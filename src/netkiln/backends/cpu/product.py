@@ -10,8 +10,8 @@ from netkiln.backends.cpu import scalar
 from netkiln.backends.cpu.codes import decode_slab
 from netkiln.backends.cpu.expressions import Evaluator, digits
 from netkiln.backends.cpu.rows import fill_table, positions
-from netkiln.backends.cpu.tiles import LINE, Operands, multiply_tile, total_type
-from netkiln.backends.cpu.values import F32, I64, U8, Int, Ptr, Val, least, most, quotient
+from netkiln.backends.cpu.tiles import LINE, Operands, multiply_in_place, multiply_tile, total_type
+from netkiln.backends.cpu.values import F32, I64, U8, Int, Ptr, Truth, Val, least, most, quotient
 from netkiln.plan.product import Axis, Product, count_of, taps_of
 from netkiln.plan.template import Scheduled
 from netkiln.plan.terms import Store, dense_accesses
@@ -105,17 +105,39 @@ class _Strip:
         e, k, p, tile = self.e, self.k, self.p, self.p.tile
         row = (self.first_tile + nth) * tile.rows
         tall = least(e.dim(count_of(p.rows)) - row, tile.rows)
-        sums = (Ptr(e.scratch, U8) + p.decoded_bytes).of(total_type(tile))
-        sums += 0 if p.is_one_slab else nth * (tile.rows * tile.columns)
         with k.when(slab == slabs - 1), k.loop(tall) as line:
             prefetch_row(e, self.kernel, self.place(row + line), self.panel * tile.columns, tile.columns)
+        for in_registers in k.either(p.finishes_in_registers(self.kernel.store) and tall == tile.rows):
+            if in_registers:
+                self._finish_from_registers(row, multiply_in_place(k, tile, operands))
+                continue
+            sums = self._multiply_into_scratch(nth, tall, operands, slab > 0)
+            with k.when(slab == slabs - 1), k.loop(tall) as line:
+                finish_row(e, self.kernel, self.place(row + line), self.panel, tile.columns, sums + line * tile.columns)
+
+    def _finish_from_registers(self, first_row: Int, totals: Sequence[Val]) -> None:
+        e, kernel, tile = self.e, self.kernel, self.p.tile
+        column = kernel.coordinates[-1]
+        in_last_panel = int(column.extent) % tile.columns or tile.columns
+        for at, total in enumerate(totals):
+            line, vector = divmod(at, tile.vectors)
+            start = self.panel * tile.columns + vector * tile.lanes
+            is_whole = (vector + 1) * tile.lanes <= in_last_panel
+            mask = None if is_whole else e.k.first_lanes(e.dim(column.extent) - start, tile.lanes)
+            known = dict(zip(kernel.coordinates, (*self.place(first_row + line), start), strict=True))
+            with e.scope(known | {kernel.total: total}), e.lanes(column, mask):
+                e.store(kernel.store)
+
+    def _multiply_into_scratch(self, nth: Val, tall: Int, operands: Operands, resumes: Truth) -> Ptr:
+        e, k, p, tile = self.e, self.k, self.p, self.p.tile
+        sums = (Ptr(e.scratch, U8) + p.decoded_bytes).of(total_type(tile))
+        sums += 0 if p.is_one_slab else nth * (tile.rows * tile.columns)
         for decodes in k.either(e.dim(p.decodes) == 1):
             if decodes:
-                multiply_tile(k, replace(tile, arithmetic=FLOAT), tall, self._decoded(operands, nth), sums, slab > 0)
+                multiply_tile(k, replace(tile, arithmetic=FLOAT), tall, self._decoded(operands, nth), sums, resumes)
             else:
-                multiply_tile(k, tile, tall, operands, sums, slab > 0)
-        with k.when(slab == slabs - 1), k.loop(tall) as line:
-            finish_row(e, self.kernel, self.place(row + line), self.panel, tile.columns, sums + line * tile.columns)
+                multiply_tile(k, tile, tall, operands, sums, resumes)
+        return sums
 
     def _decoded(self, coded: Operands, nth: Val) -> Operands:
         """The operands with the slab as floats in scratch, where the strip's first tile puts them."""

@@ -65,6 +65,13 @@ def multiply_tile(k: Function, tile: Tile, rows: Int, operands: Operands, sums: 
     k.call_shared(name, body, *arguments, *([o.palette.address] if o.palette else []))
 
 
+def multiply_in_place(k: Function, tile: Tile, operands: Operands) -> list[Val]:
+    """The product of a whole tile, row after row, by code that stands here, so that the sums stay in registers."""
+    totals = _zeros(k, tile, tile.rows, total_type(tile))
+    _accumulate(k, tile, totals, operands, 1)
+    return [total.get() for total in totals]
+
+
 def _zeros(k: Function, tile: Tile, height: int, element: Ty) -> list[Variable]:
     return [k.var(k.const(0, element.times(tile.lanes))) for _ in range(height * tile.vectors)]
 
