@@ -127,6 +127,11 @@ FORMULAS = {
         [X, random(5, 4, 2)],
         np.einsum("chw,whr->chr", X, random(5, 4, 2)),
     ),
+    "a mask of another float type": (
+        lambda x: mb.scaled_dot_product_attention(query=x, key=x, value=x, attn_mask=np.float32([0, -1e9, -1e9, -1e9])),
+        [X.astype(np.float16)],
+        X.astype(np.float16)[:, [0, 0, 0, 0]],
+    ),
     "l2_pool": (
         lambda x: mb.l2_pool(x=x, kernel_sizes=[2, 2], strides=[2, 2], pad_type="valid"),
         [IMAGE],

@@ -41,6 +41,8 @@ def _einsum(values: Values, equation: Value) -> Value:
 @reads("scaled_dot_product_attention")
 def _attention(query: Value, key: Value, value: Value, attn_mask: Value | None = None) -> Value:
     batch = query.shape[:-2]
+    if attn_mask is not None and attn_mask.dtype != ir.BOOL:  # it may be of another float type
+        query, key, value, attn_mask = ir.promote(query, key, value, attn_mask)
 
     def in_four_axes(x: Value) -> Value:
         x = x.unsqueeze(*range(max(query.rank, 4) - x.rank))
