@@ -78,6 +78,12 @@ def test_branches_nest_only_so_deep():
         build(lambda x: nested(x, 33), x=(n,))
 
 
+@pytest.mark.parametrize("size", [-1, 1.5, "n"])
+def test_an_inputs_size_is_a_count_or_a_symbol(size):
+    with pytest.raises(Error, match=r'"x".*must be names or counts'):
+        build(lambda x: x, x=(size,))
+
+
 def test_a_slice_has_pythons_size():
     bounds = [None, -9, -2, -1, 0, 1, 3, 9]
     for start, stop, step in itertools.product(bounds, bounds, [-2, -1, 1, 3]):

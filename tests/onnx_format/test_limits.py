@@ -130,6 +130,11 @@ def test_a_size_that_overflows_stops_the_run(body):
         netkiln.compile(graph_of(model(body))).run({"x": floats(64)})
 
 
+def test_the_reference_evaluator_reports_a_lack_of_memory():
+    with pytest.raises(InputError, match="more memory"):
+        evaluate(graph_of(model(f"{ints('a', 2**52, 1)} y = Expand(x, a)")), {"x": floats(64)})
+
+
 @pytest.mark.parametrize(("start", "stop", "step"), [(1, 9, FAR), (-1, -9, -FAR - 1)])
 def test_the_longest_step_takes_one_element(start, stop, step):
     body = f"{ints('s', start)} {ints('e', stop)} {ints('a', 0)} {ints('k', step)} y = Slice(x, s, e, a, k)"

@@ -8,6 +8,7 @@ from support.single_nodes import Fixed, assert_matches
 from support.symbolic_nodes import normal, save_symbolic
 
 import netkiln
+from netkiln.formats.onnx.table import TABLE
 
 
 def ints(*values):
@@ -23,6 +24,7 @@ CHANNELS = [Fixed(abs(normal(4, n))[:, 0].copy()) for n in range(1, 5)]
 POOL = {"kernel_shape": [3, 2], "strides": [2, 3]}
 SPECIAL = np.float32([0, -0.0, 1e-20, -1e-5, 0.5, -1, 1, 3, -30, 89, -89, 1e30, np.inf, -np.inf, np.nan])
 ROWS, UPDATES = ints([2], [0], [2], [-1]), normal(4, 4, 5)
+CROPPING, CROP = "tf_crop_and_resize", Fixed(np.float32([0, 0, 0, 0.3, 1, 1, 1, 0.9]))  # 0.3 * 5 is a tie
 QKV = [normal(2, 4, 3, 8), normal(2, 2, 5, 8), normal(2, 2, 5, 6)]
 
 CASES = [
@@ -63,6 +65,8 @@ CASES = [
     ("ReduceMean", [np.int32([[1, 2], [-7, 2]])], {"version": 13, "axes": [1]}),
     ("ReduceLogSumExp", [100 * CUBE, fixed(0, -1)], {"keepdims": 0}),
     *((name, [CUBE], {"version": 11}) for name in ("Softmax", "LogSoftmax", "Hardmax")),
+    ("Hardmax", [normal(3, 0)], {}),
+    ("Resize", [IMAGE, CROP, Fixed(np.float32([1, 1, 1, 0.5]))], {"coordinate_transformation_mode": CROPPING}),
     ("LayerNormalization", [CUBE, Fixed(MATRIX)], {"axis": 1, "outputs": 3}),
     ("BatchNormalization", [IMAGE, *CHANNELS], {"version": 9}),
     ("InstanceNormalization", [IMAGE, *CHANNELS[:2]], {}),
@@ -104,6 +108,11 @@ def test_written_operator_is_valid_and_runs_in_onnx_runtime(case, opset):
     onnx.checker.check_model(saved, full_check=True)
     assert onnx.load(saved).opset_import[0].version == opset
     assert_matches(ENGINES["onnxruntime"](saved, feeds), expected)
+
+
+def test_no_operator_has_two_readers_in_one_opset():
+    for name, entries in TABLE.readers.items():
+        assert all(sum(entry.suits(opset) for entry in entries) <= 1 for opset in range(64)), name
 
 
 def test_written_primitives_run_in_onnx_runtime(case):

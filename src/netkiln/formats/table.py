@@ -53,6 +53,11 @@ def flag(field: str, default: int = 0) -> Attr:
     return Attr(field, default, {0: False, 1: True})
 
 
+def one_of(field: str, *options: Any) -> Attr:
+    """An attribute whose spellings are the field's own. The first is its default."""
+    return Attr(field, options[0], {option: option for option in options})
+
+
 class Row:
     """A format's operator that is one of ours, input for input, in versions `since` to `until`.
 

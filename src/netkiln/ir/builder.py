@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from typing import Any, Self
 
+import numpy as np
+
 from netkiln import ir
 from netkiln.errors import AssumptionError, Error, InputError, ModelError, UnsupportedError
 from netkiln.ir import dims
@@ -84,6 +86,10 @@ class Builder:
         if name in self.inputs:
             raise ModelError(f'two inputs are called "{name}"')
         with self.at(Origin(name, "input")):
+            if not all(
+                isinstance(size, Expr) or (isinstance(size, int | np.integer) and size >= 0) for size in type.dims()
+            ):
+                raise ModelError(f"the sizes of {type} must be names or counts")
             require_within_limits(type)
         self.declared[name] = type
         self.inputs[name] = value = self.parameter(type, name)

@@ -134,7 +134,8 @@ class Polynomial(Expr):
 
     def __init__(self, items: tuple[tuple[Monomial, int], ...]) -> None:
         self.items = items
-        self._measure([part for monomial, factor in items for part in (*monomial, factor)])
+        parts: list[Dim] = [atom for monomial, _ in items for atom in monomial]
+        self._measure(parts + [factor for _, factor in items])
         self.order = (3, tuple((tuple(map(sort_key, monomial)), factor) for monomial, factor in items))
         self.low = self.high = 0
         for monomial, factor in items:

@@ -96,18 +96,13 @@ class Op:
         """Expand one level into the current builder, in the type `compute` if one is given."""
         if change := self.changes_type(inputs, compute):
             stored, wide = change
-            widened = [x.astype(wide) if x is not None and x.dtype == stored else x for x in inputs]
-            results = self.apply(*widened) if self.expand is None else self.lower(widened, wide)
-            wanted = self.stored_results(results, stored, wide)
-            return tuple(y.astype(dtype) for y, dtype in zip(results, wanted, strict=True))
+            if self.expand is None:
+                return computed_in(wide, stored, self.apply, inputs)
+            return computed_in(wide, stored, lambda *widened: self.lower(widened, wide), inputs)
         if self.expand is None:
             raise UnsupportedError(f"{self.name} has no expansion")
         expanded = self.expand(*inputs)
         return (expanded,) if isinstance(expanded, ir.Value) else tuple(expanded)
-
-    def stored_results(self, results: Sequence[Value], stored: DType, wide: DType) -> list[DType]:
-        """The element types that results computed in `wide` go back to."""
-        return [stored if y.dtype == wide else y.dtype for y in results]
 
     @classmethod
     @functools.cache
@@ -144,6 +139,14 @@ class Primitive(Op, abstract=True):
     def evaluate_dims(self, *inputs: Array) -> Array | None:
         """The meaning on object arrays of dims, or None where it has none."""
         return None
+
+
+def computed_in(
+    wide: DType, stored: DType, function: Callable[..., Sequence[Value]], inputs: Sequence[Value | None]
+) -> tuple[Value, ...]:
+    """The function's results, with what has the type `stored` cast to `wide` on the way in and back on the way out."""
+    results = function(*(x.astype(wide) if x is not None and x.dtype == stored else x for x in inputs))
+    return tuple(y.astype(stored) if y.dtype == wide else y for y in results)
 
 
 def _dims_in(attribute: object) -> Iterator[Dim]:

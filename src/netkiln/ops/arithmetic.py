@@ -36,7 +36,9 @@ class IsInf(FloatFunction):
     def expand(self, x: Value) -> Value:
         if self.negative and self.positive:
             return equal(abs(x), math.inf)
-        return x < -math.inf if not (self.negative or self.positive) else equal(-x if self.negative else x, math.inf)
+        if self.negative or self.positive:
+            return equal(-x if self.negative else x, math.inf)
+        return x < -math.inf  # never
 
 
 class Sign(Elementwise):

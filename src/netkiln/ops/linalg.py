@@ -80,10 +80,8 @@ def _diagonal(x: Value, labels: Labels) -> tuple[Value, Labels]:
         rest = [axis for axis in range(x.rank) if axis not in pair]
         size = ir.require_equal(x.shape[pair[0]], x.shape[pair[1]], "a diagonal joins axes of sizes {0} and {1}")
         flat = x.transpose(*rest, *pair).reshape(*(x.shape[axis] for axis in rest), size * size)
-        x, labels = (
-            ir.take(flat, ir.iota(size) * (size + 1), len(rest)),
-            [*(labels[axis] for axis in rest), repeated[0]],
-        )
+        x = ir.take(flat, ir.iota(size) * (size + 1), len(rest))
+        labels = [*(labels[axis] for axis in rest), repeated[0]]
     return x, labels
 
 

@@ -38,7 +38,8 @@ class Hardmax(Normalization):
 
     def expand(self, x: Value) -> Value:
         places = along(self.axis, x.rank, ir.iota(x.shape[x.axis(self.axis)]))
-        return ir.equal(places, ArgMax(self.axis, keep_dims=True)(x)).astype(x.dtype)
+        first = ArgMax(self.axis, keep_dims=True).find(x, x.max(self.axis, keep_dims=True))
+        return ir.equal(places, first).astype(x.dtype)
 
 
 def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:

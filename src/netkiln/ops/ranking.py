@@ -79,10 +79,8 @@ class Unique(ir.Op):
         differs = ~ir.equal(here, before) & (ir.equal(here, here) | ir.equal(before, before))
         begins = differs.max(0) | ir.equal(ir.iota(count), 0)
         starts = true_positions(begins)
-        first, counts = (
-            ir.take(order, starts),
-            ir.take(ir.pad(starts, [(0, 1)], count), ir.iota(starts.size) + 1) - starts,
-        )
+        first = ir.take(order, starts)
+        counts = ir.take(ir.pad(starts, [(0, 1)], count), ir.iota(starts.size) + 1) - starts
         inverse = ir.Scatter()(order, order, ir.Prefix("sum", 0)(begins.astype(ir.I64)) - 1)
         if not self.sorted:
             appearance = ir.Sort(0)(first)

@@ -75,8 +75,12 @@ class ArgExtreme(Op, abstract=True):
     widens = True
 
     def index_of(self, x: Value, extreme: Value) -> Value:
+        ir.require_at_most(1, x.shape[x.axis(self.axis)], "an empty axis has no extreme element")
+        return self.find(x, extreme)
+
+    def find(self, x: Value, extreme: Value) -> Value:
+        """The same, but an empty axis gives a number that is no index."""
         size = x.shape[x.axis(self.axis)]
-        ir.require_at_most(1, size, "an empty axis has no extreme element")
         found = equal(x, extreme) | ~equal(x, x) if x.dtype in FLOATS else equal(x, extreme)
         candidates = where(found, along(self.axis, x.rank, ir.iota(size)), -1 if self.last else size)
         return ir.Reduce("max" if self.last else "min", (x.axis(self.axis),), self.keep_dims)(candidates)

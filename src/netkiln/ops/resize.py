@@ -86,8 +86,8 @@ class Resize(ir.Op):
         for at, axis in sorted(enumerate(map(x.axis, self.axes)), key=lambda item: -item[1]):
             old, new, scale = x.shape[axis], self.sizes[at], None if scales is None else scales[at]
             if self.coordinates == "tf_crop_and_resize":
-                start, end = (0.0, 1.0) if region is None else (region[at], region[at + len(self.axes)])
-                position = _cropped_positions(old, new, *(ir.as_value(bound).astype(ir.F64) for bound in (start, end)))
+                bounds = ir.constant([0.0, 1.0]) if region is None else as_float(region)[at :: len(self.axes)]
+                position = _cropped_positions(old, new, bounds[0], bounds[1])
                 within = along(axis, x.rank, (position >= 0) & (position <= old - 1))
                 inside = within if inside is None else inside & within
             else:
@@ -140,5 +140,6 @@ class Resize(ir.Op):
 
 
 def _cropped_positions(old: Dim, new: Dim, start: Value, end: Value) -> Value:
-    steps = ir.iota(new).astype(ir.F64) + 0.5 * ir.constant(dims.is_equal(new, 1), ir.F64)
+    """In the region's own type, whose rounding decides what lies on an edge or half-way between two elements."""
+    steps = ir.iota(new).astype(start.dtype) + 0.5 * ir.constant(dims.is_equal(new, 1), start.dtype)
     return start * (old - 1) + steps * (end - start) * (old - 1) / dims.maximum(new - 1, 1)

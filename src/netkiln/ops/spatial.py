@@ -6,7 +6,7 @@ from netkiln import ir
 from netkiln.errors import ModelError
 from netkiln.ir import Dim, Value, dims
 from netkiln.ops.indexing import GatherElements
-from netkiln.ops.shapes import along, zero_of
+from netkiln.ops.shapes import along
 
 
 class _Blocks(ir.Op, abstract=True):
@@ -75,22 +75,6 @@ class MaxUnpool(ir.Op):
     def expand(self, x: Value, indices: Value) -> Value:
         zeros = ir.full((dims.product(self.shape),), 0, x.dtype)
         return ir.Scatter()(zeros, indices.reshape(x.size), x.reshape(x.size)).reshape(*self.shape)
-
-
-class CenterCropPad(ir.Op):
-    """Crops, or pads with zeros, about the centre. An odd element is cut from or added to the end."""
-
-    axes: tuple[int, ...]
-    sizes: tuple[Dim, ...]
-
-    def expand(self, x: Value) -> Value:
-        if len(self.axes) != len(self.sizes):
-            raise ModelError(f"the axes {list(self.axes)} cannot take the sizes {ir.show_shape(self.sizes)}")
-        for axis, size in zip(map(x.axis, self.axes), self.sizes, strict=True):
-            lack, excess = dims.maximum(size - x.shape[axis], 0), dims.maximum(x.shape[axis] - size, 0)
-            pads = [(lack // 2, lack - lack // 2), *[(0, 0)] * (x.rank - 1 - axis)]
-            x = ir.take(ir.pad(x, pads, zero_of(x.dtype)), ir.iota(size) + excess // 2, axis)
-        return x
 
 
 class ReverseSequence(ir.Op):

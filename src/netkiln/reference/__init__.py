@@ -21,11 +21,13 @@ def evaluate(graph: ir.Graph, inputs: Mapping[str, Any]) -> dict[str, Any]:
         with ir.Builder(eager=True) as builder:
             builder.equalities.update(sizes)  # for the random operators that deferred nodes turn into
             outputs = ir.Replay(sizes).inline(graph, list(_bind_all(graph, inputs, sizes).values()))
+        return {name: _result(value) for name, value in zip(graph.outputs, outputs, strict=True)}
+    except MemoryError as error:
+        raise InputError(f"these inputs need more memory than this machine can give: {error}") from None
     except AssumptionError:
         if graph.reread is None:
             raise
         return evaluate(graph.reread(), inputs)
-    return {name: _result(value) for name, value in zip(graph.outputs, outputs, strict=True)}
 
 
 def accept(graph: ir.Graph, inputs: Mapping[str, Any]) -> dict[str, Any]:

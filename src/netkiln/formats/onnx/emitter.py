@@ -264,8 +264,13 @@ def _checked_schema(op_type: str, opset: int, inputs: Sequence[Operand], attribu
     allowed = _allowed(op_type, opset)
     for at, x in enumerate(inputs):
         optional, dtypes = allowed[min(at, len(allowed) - 1)]
-        is_tensor = isinstance(x.type, ir.TensorType) if isinstance(x, ir.Value) else not isinstance(x, str)
-        if (not optional and at < len(allowed)) if x is None else is_tensor and x.dtype not in dtypes:  # type: ignore[union-attr]
+        if x is None:
+            suits = optional or at >= len(allowed)
+        elif isinstance(x, str) or (isinstance(x, ir.Value) and not isinstance(x.type, ir.TensorType)):
+            suits = True
+        else:
+            suits = x.dtype in dtypes
+        if not suits:
             raise UnsupportedError(f"in opset {opset}, {op_type} cannot take {x!r} as input {at}")
     return schema
 

@@ -12,13 +12,13 @@ import onnx
 from netkiln import ir
 from netkiln.errors import ModelError
 from netkiln.formats.onnx.tensors import dtype_of
-from netkiln.formats.table import NEWEST, REQUIRED, Attr, Entry, Results, Row, Table, flag
+from netkiln.formats.table import NEWEST, REQUIRED, Attr, Entry, Results, Row, Table, flag, one_of
 
 if TYPE_CHECKING:
     from netkiln.formats.onnx.emitter import Emitter
     from netkiln.formats.onnx.reader import Scope
 
-__all__ = ["TABLE", "Attr", "Row", "Source", "flag", "lowers", "reads", "rows", "writes"]
+__all__ = ["TABLE", "Attr", "Row", "Source", "flag", "lowers", "one_of", "reads", "rows", "writes"]
 
 Outputs = Results | Sequence[ir.Value | None]
 Write = Callable[..., str | Sequence[str]]
@@ -41,7 +41,7 @@ class Source:
 
     def choice(self, name: str, *options: Any) -> Any:
         """An attribute that is one of the options. The first is its default."""
-        return Attr(name, options[0], {option: option for option in options}).read(name, self.attributes)
+        return one_of(name, *options).read(name, self.attributes)
 
     def dtype(self, name: str, default: ir.DType = REQUIRED) -> ir.DType:
         """An attribute that names an element type."""

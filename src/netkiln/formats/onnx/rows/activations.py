@@ -32,10 +32,13 @@ def read_clip(node: Source, x: Value) -> Value:
     return ops.Clip()(x, node.attr("min", None), node.attr("max", None))
 
 
+def swish(x: Value, alpha: float) -> Value:
+    return ops.Silu()(x) if alpha == 1 else x * ops.Sigmoid()(alpha * x)
+
+
 @reads("Swish", since=24)
 def read_swish(node: Source, x: Value) -> Value:
-    alpha = node.attr("alpha", 1.0)
-    return ops.Silu()(x) if alpha == 1 else x * ops.Sigmoid()(alpha * x)
+    return swish(x, node.attr("alpha", 1.0))
 
 
 @reads("SwiGLU", since=28)

@@ -26,14 +26,19 @@ def _auto_pad(node: Source) -> str:
     return str(node.choice("auto_pad", "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"))
 
 
-def geometry(node: Source, x: Value, window: Sequence[Dim]) -> Geometry:
-    """The strides, dilations and pads of a convolution or a pool."""
-    rank, auto_pad = x.rank - 2, _auto_pad(node)
+def stated_geometry(node: Source, rank: int) -> Geometry:
+    """The strides, dilations and pads of this many axes, as the attributes give them."""
     strides, dilations = (node.attr(name, ()) or (1,) * rank for name in ("strides", "dilations"))
-    if auto_pad.startswith("SAME"):
-        return Geometry(strides, dilations, same_pads(x.shape[2:], window, strides, dilations, "LOWER" in auto_pad))
-    pads = (auto_pad != "VALID" and node.attr("pads", ())) or (0,) * (2 * rank)
+    pads = (_auto_pad(node) in ("NOTSET", "") and node.attr("pads", ())) or (0,) * (2 * rank)
     return Geometry(strides, dilations, tuple(zip(pads[:rank], pads[rank:], strict=True)))
+
+
+def geometry(node: Source, x: Value, window: Sequence[Dim]) -> Geometry:
+    """The same for a convolution or a pool, with automatic pads worked out."""
+    stated, auto_pad = stated_geometry(node, x.rank - 2), _auto_pad(node)
+    if not auto_pad.startswith("SAME"):
+        return stated
+    return stated._replace(pads=same_pads(x.shape[2:], window, stated.strides, stated.dilations, "LOWER" in auto_pad))
 
 
 @reads("Conv")
@@ -43,7 +48,8 @@ def read_conv(node: Source, x: Value, w: Value, bias: Value | None = None) -> Va
 
 @reads("ConvTranspose")
 def read_conv_transpose(node: Source, x: Value, w: Value, bias: Value | None = None) -> Value:
-    (strides, dilations, pads), auto_pad, sizes = geometry(node, x, w.shape[2:]), _auto_pad(node), x.shape[2:]
+    strides, dilations, pads = stated_geometry(node, x.rank - 2)
+    auto_pad, sizes = _auto_pad(node), x.shape[2:]
     extras = node.attr("output_padding", ()) or (0,) * len(sizes)
     wanted = node.attr("output_shape", ())[-len(sizes) :]
     if wanted or auto_pad.startswith("SAME"):

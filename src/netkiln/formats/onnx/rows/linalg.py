@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from netkiln import ir
 from netkiln.formats.onnx.emitter import Emitter
-from netkiln.formats.onnx.table import Attr, Row, Source, flag, reads, rows, writes
+from netkiln.formats.onnx.table import Attr, Row, Source, flag, one_of, reads, rows, writes
 from netkiln.ir import Value
 from netkiln.ops.linalg import Det, Einsum
 from netkiln.ops.losses import NegativeLogLikelihood
@@ -15,7 +15,7 @@ _LIKELIHOOD = Row(
     "NegativeLogLikelihoodLoss",
     NegativeLogLikelihood,
     since=12,
-    reduction=Attr("reduction", "mean", {name: name for name in ("none", "sum", "mean")}),
+    reduction=one_of("reduction", "mean", "none", "sum"),
     ignore_index=Attr("ignored", None),
 )
 

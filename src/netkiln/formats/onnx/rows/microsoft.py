@@ -6,12 +6,13 @@ from typing import Any
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.formats.onnx.rows.activations import swish
 from netkiln.formats.onnx.rows.arithmetic import read_gemm
 from netkiln.formats.onnx.rows.convolution import read_conv
 from netkiln.formats.onnx.rows.quantization import MICROSOFT
 from netkiln.formats.onnx.table import TABLE, Outputs, Row, Source, reads, rows
 from netkiln.ir import F32, I32, Value
-from netkiln.ops.activations import Clip, Gelu, Sigmoid, Silu
+from netkiln.ops.activations import Clip, Gelu, Silu
 from netkiln.ops.arithmetic import Rsqrt
 from netkiln.ops.normalization import GroupNorm, LayerNorm, RmsNorm, moments
 from netkiln.ops.reductions import ReduceMean
@@ -78,8 +79,7 @@ def read_gemm_fast_gelu(node: Source, x: Value, w: Value, bias: Value | None = N
 
 @reads("QuickGelu", domain=MICROSOFT)
 def read_quick_gelu(node: Source, x: Value) -> Value:
-    alpha = node.attr("alpha", 1.702)
-    return Silu()(x) if alpha == 1 else x * Sigmoid()(alpha * x)
+    return swish(x, node.attr("alpha", 1.702))
 
 
 @reads("BiasSplitGelu", domain=MICROSOFT)

@@ -4,7 +4,7 @@ import numpy as np
 
 from netkiln import ir
 from netkiln.formats.onnx.emitter import Emitter
-from netkiln.formats.onnx.table import Attr, Row, Source, reads, rows, writes
+from netkiln.formats.onnx.table import Attr, Row, Source, one_of, reads, rows, writes
 from netkiln.ir import Value
 from netkiln.ir.dtypes import working_type
 from netkiln.ops import normalization as ops
@@ -15,7 +15,7 @@ _EPSILON = Attr("epsilon", 1e-5)
 rows(
     Row("InstanceNormalization", ops.InstanceNorm, epsilon=_EPSILON),
     Row("GroupNormalization", ops.GroupNorm, since=21, num_groups=Attr("groups"), epsilon=_EPSILON),
-    Row("LpNormalization", ops.LpNormalize, axis=Attr("axis", -1), p=Attr("p", 2, {1: 1, 2: 2})),
+    Row("LpNormalization", ops.LpNormalize, axis=Attr("axis", -1), p=one_of("p", 2, 1)),
     Row(
         "LRN",
         ops.LocalResponseNorm,
@@ -47,9 +47,8 @@ def read_softmax(node: Source, x: Value) -> Value:
 @reads("Hardmax")
 def read_hardmax(node: Source, x: Value) -> Value:
     first, *others = _softmax_axes(node, x)
-    return ops.Hardmax(first)(x.reshape(*x.shape[:first], ir.dims.product(x.shape[first:])) if others else x).reshape(
-        *x.shape
-    )
+    rows = x.reshape(*x.shape[:first], ir.dims.product(x.shape[first:])) if others else x
+    return ops.Hardmax(first)(rows).reshape(*x.shape)
 
 
 @reads("LayerNormalization")

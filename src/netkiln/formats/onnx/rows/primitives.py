@@ -9,6 +9,7 @@ from netkiln import ir
 from netkiln.formats.onnx.emitter import Emitter
 from netkiln.formats.onnx.table import lowers, writes
 from netkiln.ir import BOOL, F32, I32, I64, U64, Value, dims, where
+from netkiln.ir.op import computed_in
 
 _COMMON = (F32, ir.F64, I32, I64, U64, ir.STRING)
 _COMBINERS = {"sum": ir.Add(), "prod": ir.Mul(), "max": ir.Max(), "min": ir.Min()}
@@ -34,8 +35,7 @@ def widen_floats(op: ir.Op, *inputs: Value | None) -> Sequence[Value] | None:
     if (change := op.changes_type(inputs, None)) is None:
         return None
     stored, wide = change
-    results = op.apply(*(x.astype(wide) if x is not None and x.dtype == stored else x for x in inputs))
-    return [y.astype(dtype) for y, dtype in zip(results, op.stored_results(results, stored, wide), strict=True)]
+    return computed_in(wide, stored, op.apply, inputs)
 
 
 @writes(ir.Check, ir.Require)

@@ -6,6 +6,7 @@ from netkiln import ir
 from netkiln.errors import ModelError
 from netkiln.formats.onnx.emitter import Emitter
 from netkiln.formats.onnx.rows.convolution import geometry
+from netkiln.formats.onnx.rows.shapes import flat_pads
 from netkiln.formats.onnx.table import Row, Source, lowers, reads, rows, writes
 from netkiln.ir import F32, FLOATS, I32, U8, Value
 from netkiln.ir.dtypes import TINY_FLOATS
@@ -143,7 +144,7 @@ def _simplify_integer_conv(
 
 @writes(IntegerConv, since=10, when=lambda node: not node.op.symbols and all(y.size == 1 for y in node.operands[2:]))
 def _write_integer_conv(out: Emitter, op: IntegerConv, *inputs: Value | None) -> str:
-    pads = [pad for side in zip(*op.pads, strict=True) for pad in side]
+    pads = flat_pads(op.pads)
     return out.op("ConvInteger", *inputs, strides=op.strides, dilations=op.dilations, pads=pads, group=op.groups)
 
 

@@ -1,6 +1,6 @@
 """Resize and Upsample."""
 
-import typing
+from typing import Any, get_args
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def _read_resize(
         axes,
         wanted,
         node.choice("mode", "nearest", "linear", "cubic"),
-        node.choice("coordinate_transformation_mode", *typing.get_args(Coordinates)),
+        node.choice("coordinate_transformation_mode", *get_args(Coordinates)),
         node.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
         node.attr("cubic_coeff_a", -0.75),
         bool(node.attr("exclude_outside", 0)),
@@ -79,8 +79,8 @@ def _fitted_sizes(node: Source, old: list[ir.Dim], sizes: Value) -> tuple[tuple[
 
 def _is_expressible(node: ir.Node) -> bool:
     """ONNX takes either scales or sizes, and engines differ on how interpolated integers round."""
-    op, (x, scales, *_) = typing.cast(Resize, node.op), (*node.inputs, None)
-    assert x is not None
+    op, (x, scales, *_) = node.op, (*node.inputs, None)
+    assert isinstance(op, Resize) and x is not None
     if op.coordinates.startswith("tf_") or op.rounding == "ceil_to_shrink":
         return False
     if op.mode != "nearest" and x.dtype not in ir.FLOATS:
@@ -93,14 +93,15 @@ def _is_expressible(node: ir.Node) -> bool:
 
 
 def _is_plain(node: ir.Node) -> bool:
-    op = typing.cast(Resize, node.op)
+    op = node.op
+    assert isinstance(op, Resize)
     return not op.antialias and op.coordinates != "half_pixel_symmetric" and _is_expressible(node)
 
 
 @writes(Resize, since=19, when=_is_expressible)
 @writes(Resize, when=_is_plain)
 def _write_resize(out: Emitter, op: Resize, x: Value, scales: Value | None = None, region: Value | None = None) -> str:
-    attributes: dict[str, typing.Any] = {
+    attributes: dict[str, Any] = {
         "mode": op.mode,
         "coordinate_transformation_mode": op.coordinates,
         "nearest_mode": op.rounding,

@@ -17,13 +17,9 @@ def _read_dft(node: Source, x: Value, length: Value | None = None, axis: Value |
     return Dft(along, default if length is None else ir.size_of(length), inverse, onesided)(x)
 
 
-def _scalar(out: Emitter, size: ir.Dim) -> str:
-    return out.op("Squeeze", out.dims([size]))
-
-
 @writes(Dft, since=17)
 def _write_dft(out: Emitter, op: Dft, x: Value) -> str:
-    length, inverse, onesided = _scalar(out, op.length), int(op.inverse), int(op.onesided)
+    length, inverse, onesided = out.scalar(op.length), int(op.inverse), int(op.onesided)
     if out.opset < 20:
         return out.op("DFT", x, length, axis=op.axis, inverse=inverse, onesided=onesided)
     return out.op("DFT", x, length, np.int64(op.axis), inverse=inverse, onesided=onesided)
@@ -42,9 +38,7 @@ def _read_stft(
 
 @writes(Stft, since=17, when=lambda node: node.output.rank == 4)
 def _write_stft(out: Emitter, op: Stft, signal: Value, window: Value | None = None) -> str:
-    return out.op(
-        "STFT", signal, _scalar(out, op.step), window, _scalar(out, op.frame_length), onesided=int(op.onesided)
-    )
+    return out.op("STFT", signal, out.scalar(op.step), window, out.scalar(op.frame_length), onesided=int(op.onesided))
 
 
 @reads("HannWindow", "HammingWindow", "BlackmanWindow", since=17)

@@ -6,25 +6,22 @@ import numpy as np
 
 from netkiln import ir
 from netkiln.formats.onnx.emitter import Emitter
-from netkiln.formats.onnx.table import Attr, Row, Source, flag, reads, rows, writes
+from netkiln.formats.onnx.rows.convolution import stated_geometry
+from netkiln.formats.onnx.rows.shapes import flat_pads
+from netkiln.formats.onnx.table import Attr, Row, Source, flag, one_of, reads, rows, writes
 from netkiln.ir import Value
 from netkiln.ops.detection import MaxRoiPool, NonMaxSuppression, RoiAlign
 from netkiln.ops.sampling import AffineGrid, DeformConv, GridSample
 from netkiln.ops.shapes import sizes_in
-from netkiln.ops.spatial import CenterCropPad, Col2Im, DepthToSpace, MaxUnpool, ReverseSequence, SpaceToDepth
+from netkiln.ops.spatial import Col2Im, DepthToSpace, MaxUnpool, ReverseSequence, SpaceToDepth
 
-
-def _one_of(field: str, *options: str) -> Attr:
-    return Attr(field, options[0], {option: option for option in options})
-
-
-_BLOCKS: dict[str, Any] = {"blocksize": Attr("block"), "mode": _one_of("mode", "DCR", "CRD")}
+_BLOCKS: dict[str, Any] = {"blocksize": Attr("block"), "mode": one_of("mode", "DCR", "CRD")}
 _GRID: dict[str, Any] = {
-    "padding_mode": _one_of("padding", "zeros", "border", "reflection"),
+    "padding_mode": one_of("padding", "zeros", "border", "reflection"),
     "align_corners": flag("align_corners"),
 }
 _REGIONS: dict[str, Any] = {
-    "mode": _one_of("mode", "avg", "max"),
+    "mode": one_of("mode", "avg", "max"),
     "output_height": Attr("height", 1),
     "output_width": Attr("width", 1),
     "sampling_ratio": Attr("sampling_ratio", 0),
@@ -39,10 +36,10 @@ rows(
         "ReverseSequence",
         ReverseSequence,
         since=10,
-        time_axis=Attr("time_axis", 0, {0: 0, 1: 1}),
-        batch_axis=Attr("batch_axis", 1, {0: 0, 1: 1}),
+        time_axis=one_of("time_axis", 0, 1),
+        batch_axis=one_of("batch_axis", 1, 0),
     ),
-    Row("GridSample", GridSample, since=20, mode=_one_of("mode", "linear", "nearest", "cubic"), **_GRID),
+    Row("GridSample", GridSample, since=20, mode=one_of("mode", "linear", "nearest", "cubic"), **_GRID),
     Row("RoiAlign", RoiAlign, since=10, until=15, fixed={"half_pixel": False}, **_REGIONS),
     Row(
         "RoiAlign",
@@ -108,22 +105,15 @@ def _write_non_max_suppression(out: Emitter, op: NonMaxSuppression, *inputs: Val
     return out.op("NonMaxSuppression", *inputs, center_point_box=int(op.centred))
 
 
-def _geometry(node: Source, count: int) -> tuple[tuple[int, ...], tuple[int, ...], tuple[tuple[int, int], ...]]:
-    """Strides, dilations and pads."""
-    pads = node.attr("pads", (0,) * 2 * count)
-    pairs = tuple(zip(pads[:count], pads[count:], strict=True))
-    return node.attr("strides", (1,) * count), node.attr("dilations", (1,) * count), pairs
-
-
 def _geometry_attributes(op: DeformConv | Col2Im) -> dict[str, Any]:
-    return {"strides": op.strides, "dilations": op.dilations, "pads": [pair[end] for end in (0, 1) for pair in op.pads]}
+    return {"strides": op.strides, "dilations": op.dilations, "pads": flat_pads(op.pads)}
 
 
 @reads("DeformConv", since=19)
 def _read_deform_conv(
     node: Source, x: Value, w: Value, offsets: Value, bias: Value | None = None, mask: Value | None = None
 ) -> Value:
-    op = DeformConv(*_geometry(node, x.rank - 2), node.attr("group", 1), node.attr("offset_group", 1))
+    op = DeformConv(*stated_geometry(node, x.rank - 2), node.attr("group", 1), node.attr("offset_group", 1))
     return op(x, w, offsets, bias, mask)
 
 
@@ -134,7 +124,7 @@ def _write_deform_conv(out: Emitter, op: DeformConv, *inputs: Value | None) -> s
 
 @reads("Col2Im", since=18)
 def _read_col2im(node: Source, x: Value, sizes: Value, window: Value) -> Value:
-    return Col2Im(sizes_in(sizes), sizes_in(window), *_geometry(node, int(sizes.size)))(x)
+    return Col2Im(sizes_in(sizes), sizes_in(window), *stated_geometry(node, int(sizes.size)))(x)
 
 
 @writes(Col2Im, since=18, when=lambda node: not ir.symbols_of(sum(node.op.attributes()["pads"], ())))
@@ -146,12 +136,7 @@ def _write_col2im(out: Emitter, op: Col2Im, x: Value) -> str:
 def _read_max_unpool(node: Source, x: Value, indices: Value, shape: Value | None = None) -> Value:
     if shape is not None:
         return MaxUnpool(sizes_in(shape))(x, indices)
-    strides, _, pads = _geometry(node, x.rank - 2)
+    strides, _, pads = stated_geometry(node, x.rank - 2)
     settings = zip(x.shape[2:], strides, node.attr("kernel_shape"), pads, strict=True)
     sizes = ((size - 1) * stride + window - sum(pair) for size, stride, window, pair in settings)
     return MaxUnpool((*x.shape[:2], *sizes))(x, indices)
-
-
-@reads("CenterCropPad", since=18)
-def _read_center_crop_pad(node: Source, x: Value, sizes: Value) -> Value:
-    return CenterCropPad(tuple(map(x.axis, node.attr("axes", range(x.rank)))), sizes_in(sizes))(x)

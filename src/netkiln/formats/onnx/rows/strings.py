@@ -1,7 +1,7 @@
 """Text and encoded images."""
 
 from netkiln.formats.onnx.emitter import Emitter
-from netkiln.formats.onnx.table import Attr, Row, flag, rows, writes
+from netkiln.formats.onnx.table import Attr, Row, flag, one_of, rows, writes
 from netkiln.ir import Value
 from netkiln.ops import strings
 
@@ -21,7 +21,7 @@ rows(
         "ImageDecoder",
         strings.ImageDecoder,
         since=20,
-        pixel_format=Attr("pixel_format", "RGB", {name: name for name in ("RGB", "BGR", "Grayscale")}),
+        pixel_format=one_of("pixel_format", "RGB", "BGR", "Grayscale"),
     ),
     Row(
         "TfIdfVectorizer",
