@@ -73,6 +73,19 @@ def test_an_operator_whose_name_is_not_text_is_refused(tmp_path):
         netkiln.load(path)
 
 
+def test_labels_that_are_not_text_are_kept_but_such_an_input_is_refused(tmp_path):
+    text = '<ir_version: 9, opset_import: ["": 18], metadata_props: ["QQ": "QQ"]> QQ (float[QQ] ZZ) => (float[] y)'
+    content = onnx.parser.parse_model(f"{text} {{ QQ = Neg(ZZ) y = Exp(QQ) }}").SerializeToString()
+    (path := tmp_path / "model.onnx").write_bytes(content.replace(b"QQ", b"\xffQ"))
+    for name in ("copy.json", "copy.onnx"):
+        netkiln.save(netkiln.load(path), tmp_path / name)
+        assert netkiln.load(tmp_path / name).metadata["\\xffQ"] == "\\xffQ"
+    assert netkiln.compile(path).run({"ZZ": np.zeros(1, np.float32)})["y"] == 1
+    path.write_bytes(content.replace(b"ZZ", b"\xffZ"))
+    with pytest.raises(netkiln.Error, match="not UTF-8"):
+        netkiln.load(path)
+
+
 def test_attention_with_no_heads_compiles():
     def attend(q, k):
         return Softmax((3,))(q @ k.swapaxes(2, 3)) @ k

@@ -21,7 +21,7 @@ from netkiln.formats.onnx.functions import all_nodes, definition_of, domain_of, 
 from netkiln.formats.onnx.parsing import parse
 from netkiln.formats.onnx.table import TABLE, Source
 from netkiln.formats.onnx.tensors import Tensors
-from netkiln.formats.onnx.types import read_type
+from netkiln.formats.onnx.types import read_type, text_of
 
 OLDEST_OPSET = 7
 REFUSED_DOMAINS = ("ai.onnx.ml", "ai.onnx.training", "ai.onnx.preview.training")
@@ -55,7 +55,7 @@ def read(
         _refuse_old_versions(model.graph, scope.opsets)
         symbols = _InputSymbols(distinct_dims)
         graph = _read_graph(model.graph, scope, symbols, overridden)
-    graph.metadata = {entry.key: entry.value for entry in model.metadata_props}
+    graph.metadata = {text_of(entry.key): text_of(entry.value) for entry in model.metadata_props}
     if not distinct_dims and (symbols.reused or graph.defaults):
         graph.reread = functools.partial(read, path, distinct_dims=True, overridden=overridden, shapes=shapes)
     return graph
@@ -79,6 +79,8 @@ def _set_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str]
 
 
 def _read_graph(proto: onnx.GraphProto, scope: Scope, symbols: _InputSymbols, overridden: Collection[str]) -> ir.Graph:
+    if not all(isinstance(info.name, str) for info in (*proto.input, *proto.output)):
+        raise ModelError("the name of an input or an output is not UTF-8")
     scope.initializers = initializers_of(proto)
     scope.annotations = {info.name: info for info in (*proto.value_info, *proto.output)}
     optional = [info.name for info in proto.input if info.name in scope.initializers]
@@ -90,7 +92,7 @@ def _read_graph(proto: onnx.GraphProto, scope: Scope, symbols: _InputSymbols, ov
         outputs = scope.run(proto)
         _warn_of_false_annotations([*proto.value_info, *proto.output], scope.values)
         named = {info.name: value for info, value in zip(proto.output, outputs, strict=True)}
-        return builder.finish(named, name=proto.name or "graph", defaults=defaults)
+        return builder.finish(named, name=text_of(proto.name) or "graph", defaults=defaults)
 
 
 @dataclass
@@ -117,7 +119,7 @@ class Scope:
         return self.parent.lookup(name)
 
     def bind(self, name: str, value: ir.Value) -> None:
-        value.name = value.name or name
+        value.name = value.name or text_of(name)
         self.values[name] = value
 
     def run(self, graph: onnx.GraphProto) -> list[ir.Value]:
@@ -148,7 +150,7 @@ class Scope:
 
     def step(self, proto: onnx.NodeProto) -> None:
         """Add one node to the current builder, and bind its outputs."""
-        with ir.current_builder().at(ir.Origin(proto.name or next(iter(proto.output), ""), proto.op_type)):
+        with ir.current_builder().at(ir.Origin(text_of(proto.name or next(iter(proto.output), "")), proto.op_type)):
             inputs = [self.lookup(name) if name else None for name in proto.input]
             while inputs and inputs[-1] is None:
                 inputs.pop()

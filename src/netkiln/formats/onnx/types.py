@@ -10,6 +10,11 @@ from netkiln.errors import UnsupportedError
 from netkiln.formats.onnx.tensors import CODES, dtype_of
 
 
+def text_of(label: str | bytes) -> str:
+    """Protobuf hands over as bytes a string that is not UTF-8."""
+    return label if isinstance(label, str) else label.decode(errors="backslashreplace")
+
+
 def read_type(proto: onnx.TypeProto, open_dim: Callable[[str], ir.Dim]) -> ir.Type:
     """`open_dim` gives the size for a dim's name. A sequence's elements may each have their own."""
     match proto.WhichOneof("value"):
@@ -33,7 +38,8 @@ def _sizes(tensor: onnx.TypeProto.Tensor) -> list[int | str] | None:
     if not tensor.HasField("shape"):
         return None
     return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in tensor.shape.dim
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else text_of(dim.dim_param)
+        for dim in tensor.shape.dim
     ]
 
 
