@@ -149,6 +149,16 @@ def test_shape_arithmetic_folds_away():
     assert str(graph.outputs["y"].type) == "f32[b, s, 2, 4]"
 
 
+def test_a_number_beside_a_size_wraps_when_it_is_narrowed():
+    text = """g (float[n] x) => (int64[2] y) <int64[1] far = {9223372036854775807}> {
+        shape = Shape(x)
+        both = Concat <axis = 0> (shape, far)
+        narrow = Cast <to = 6> (both)
+        y = Cast <to = 7> (narrow)
+    }"""
+    assert evaluate(graph_of(text), {"x": floats(3)})["y"].tolist() == [3, -1]
+
+
 def test_a_false_annotation_is_a_warning():
     with pytest.warns(UserWarning, match=r'"y" is annotated \[5\], but is f32\[3\]'):
         graph_of("g (float[3] x) => (float[5] y) { y = Relu(x) }")

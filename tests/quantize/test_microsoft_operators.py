@@ -118,6 +118,7 @@ CASES = [
     group_query(2, 1, 6, [7, 7], 7, *TABLES, np.int64([[9], [2]]), floats(2, 1, 1, 7), do_rotary=1),
     group_query(1, 3, 4, [7], 7, None, None, None, None, floats(4)),
     group_query(1, 3, 4, [7], 7, smooth_softmax=1),
+    group_query(2, 3, 0, [3, 3], 3, *TABLES, np.int64([[2, 0, 5], [1, 4, 4]]), do_rotary=1),
     case("RotaryEmbedding", floats(2, 3, 32), np.int64([4]), *TABLES, interleaved=1),
     case("RotaryEmbedding", floats(2, 2, 3, 16), np.int64(IDS), *TABLES),
     case("RotaryEmbedding", floats(2, 3, 40), np.int64(IDS), *TABLES, num_heads=2, rotary_embedding_dim=16),

@@ -57,16 +57,22 @@ class Dims(Primitive):
     dtype: DType = I64
 
     def simplify(self, *inputs: Value) -> Value | None:
-        if self.symbols:
+        if self.symbols or self.dtype not in DIM_DTYPES:
             return None
-        # Folded arithmetic is exact, so it wraps here as the machine's would.
-        wrapped = np.array([int(x) % 2**64 for x in self.elements], np.uint64).view(I64)
-        return constant(convert(wrapped, self.dtype).reshape(self.shape))
+        return constant(np.array([_wrapped(x, self.dtype) for x in self.elements], self.dtype).reshape(self.shape))
 
     def infer(self) -> TensorType:
         if self.dtype not in DIM_DTYPES or len(self.elements) != np.prod(self.shape):
             raise ModelError(f"{len(self.elements)} dims do not make a tensor of {self.dtype} and shape {self.shape}")
         return TensorType(self.dtype, self.shape)
+
+
+def _wrapped(dim: Dim, dtype: DType) -> Dim:
+    """Folded arithmetic is exact, so a number wraps here as the machine's would."""
+    if isinstance(dim, Expr) or dtype == BOOL:
+        return dim
+    half = 2 ** (8 * dtype.itemsize - 1)
+    return (int(dim) + half) % (2 * half) - half
 
 
 def constant(content: Any, dtype: DTypeLike | None = None) -> Value:
@@ -88,7 +94,7 @@ def constant(content: Any, dtype: DTypeLike | None = None) -> Value:
 
 def dims_value(dims: Sequence[Dim] | Array, dtype: DType = I64) -> Value:
     array = np.array(dims, object)
-    return Dims(tuple(map(plain, array.flat)), array.shape, dtype)()
+    return Dims(tuple(_wrapped(plain(x), dtype) for x in array.flat), array.shape, dtype)()
 
 
 def as_value(operand: Operand, like: Value | None = None) -> Value:

@@ -150,13 +150,16 @@ def read_group_query_attention(node: Source, q: Value, *optional: Value | None) 
     # A step as long as the whole sequence is a first prompt, in which shorter items are padded on the right.
     total_length, past_length = ir.size_of(total), 0 if past_k is None else past_k.shape[2]
     length, lengths = dims.maximum(total_length, past_length), last.astype(I64).reshape(batch, 1) + 1
-    starts = ir.where(ir.equal(total.reshape(), count), 0, lengths - count)
+    is_first = ir.equal(total.reshape(), count)
+    starts = ir.where(is_first, 0, lengths - count)
     fits = (starts >= 0) & (starts <= past_length) & (starts + count <= length) & (lengths <= length)
     ir.require(fits, '"seqlens_k" and "total_sequence_length" do not suit the cache and the queries')
     own_places = starts + ir.iota(count)
     if node.attr("do_rotary", 0):
         (cos, sin), interleaved = needed(cos_cache=cos, sin_cache=sin), node.attr("rotary_interleaved", 0)
-        q, k = (_rotated(x, own_places if positions is None else positions, cos, sin, interleaved) for x in (q, k))
+        # A first prompt counts on from the first of the positions given, and ignores the rest.
+        places = own_places if positions is None else ir.where(is_first, positions[0, 0] + own_places, positions)
+        q, k = (_rotated(x, places, cos, sin, interleaved) for x in (q, k))
     keys, values = _appended(past_k, k, starts, length), _appended(past_v, v, starts, length)
 
     op = Attention(node.attr("scale", 0.0), softcap=node.attr("softcap", 0.0))
