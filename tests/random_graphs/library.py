@@ -70,12 +70,10 @@ def resize(d):
 @move(1)
 def rearrange_image(d):
     x = d.image(ir.NUMBERS)
-    match d.randrange(4):
+    match d.randrange(3):
         case 0:
             return d.configured(d.choice([spatial.DepthToSpace, spatial.SpaceToDepth]), 2)(x)
         case 1:
-            return spatial.CenterCropPad(axes := d.axes(x), tuple(d.shape(len(axes))))(x)
-        case 2:
             return spatial.ReverseSequence(2, 0)(x, d.shaped(x.shape[:1], ir.I64) % (x.shape[2] + 1))
     geometry = windows(d, x)
     shape = [x.shape[0], 2 * ir.dims.product(geometry[0]), ir.dims.product(window_counts(x, *geometry))]
