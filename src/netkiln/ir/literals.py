@@ -71,7 +71,7 @@ def _wrapped(dim: Dim, dtype: DType) -> Dim:
     """Folded arithmetic is exact, so a number wraps here as the machine's would."""
     if isinstance(dim, Expr) or dtype == BOOL:
         return dim
-    half = 2 ** (8 * dtype.itemsize - 1)
+    half = 1 << (8 * dtype.itemsize - 1)
     return (int(dim) + half) % (2 * half) - half
 
 
