@@ -83,6 +83,27 @@ def test_without_pytorch_the_operators_that_need_it_are_named(tmp_path, monkeypa
         netkiln.load(edited(tmp_path, "model.json", lambda d: append_call(d, "hardshrink", "x", outputs=[])))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "first", "second", "message"),
+    [
+        ("_operator.pow", {"as_int": 9}, {"as_int": 2**40}, "too large"),
+        ("_operator.mul", {"as_int": 2**60}, {"as_int": 2**60}, "more than 64 bits"),
+        ("_operator.mul", {"as_ints": [0]}, {"as_int": 2**40}, "takes numbers"),
+        ("from_file", {"as_string": "other"}, {"as_bool": True}, "from_file is not supported"),
+    ],
+)
+def test_a_bad_call_is_not_handed_to_pytorch(target, first, second, message, tmp_path):
+    def edit(document):
+        append_call(document, "hardshrink", "x", outputs=[])  # which has no row
+        inputs = [{"arg": argument, "kind": 1} for argument in (first, second)]
+        document["graph_module"]["graph"]["nodes"].append({"target": target, "inputs": inputs, "outputs": []})
+
+    pytest.importorskip("torch")
+    with pytest.raises(netkiln.Error, match=message):
+        netkiln.load(edited(tmp_path, "model.json", edit))
+
+
 def test_a_compressed_member_is_not_unpacked(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "model.pt2", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("model/models/model.json", bytes(1 << 20))

@@ -1,9 +1,7 @@
 """Files, guards, mutation and torch.compile."""
 
-import json
 import subprocess
 import sys
-import zipfile
 
 import numpy as np
 import pytest
@@ -103,24 +101,6 @@ def test_layers_stay_whole():
 def test_checkpoints_are_refused(tmp_path, zipped):
     torch.save(small_network(), path := tmp_path / "model.pth", _use_new_zipfile_serialization=zipped)
     with pytest.raises(netkiln.Error, match="pickled checkpoint"):
-        netkiln.load(path)
-
-
-def test_a_file_cannot_call_an_operator_that_opens_files(tmp_path):
-    source, path = zipfile.ZipFile(saved(tmp_path, torch.relu, normal(2))), tmp_path / "changed.pt2"
-    with source, zipfile.ZipFile(path, "w") as changed:
-        for name in source.namelist():
-            content = source.read(name)
-            if name.endswith("models/model.json"):
-                document = json.loads(content)
-                node = document["graph_module"]["graph"]["nodes"][0]
-                node["target"], node["inputs"][0]["arg"] = (
-                    "torch.ops.aten.from_file.default",
-                    {"as_string": str(tmp_path / "other")},
-                )
-                content = json.dumps(document)
-            changed.writestr(name, content)
-    with pytest.raises(netkiln.Error, match="from_file is not supported"):
         netkiln.load(path)
 
 
