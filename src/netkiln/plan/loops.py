@@ -14,6 +14,8 @@ from netkiln.plan.terms import ZERO, Apply, Index, Load, Quotient, Reduced, Rema
 _CHUNK = 4096
 _REDUCING_CHUNK = 64
 _SHORT_REDUCTION = 4
+SHORT_STRIDE = 4
+"""Elements that lie no further apart are moved as whole vectors, and shuffled."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,37 @@ class Loops(StoringKernel):
         return _volume(self.outer) * self.chunks
 
     @property
+    def nest(self) -> tuple[Var, ...]:
+        return self.outer + self.inner
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether the last loop is so short that the one round it should fill the vectors."""
+        if not self._only_maps or dims.high(self.nest[-2].extent) <= SHORT_STRIDE:
+            return False
+        long, short = self.nest[-2:]
+        strides = [term.index.stride(long) for term in self.store.walk() if isinstance(term, Load)]
+        is_near = all(stride in range(SHORT_STRIDE + 1) for stride in (short.extent, *strides))
+        return is_near and self.store.index.stride(long) == short.extent
+
+    @property
+    def across(self) -> Var | None:
+        """A loop along which loads are dense that would otherwise gather, if there is one."""
+        if not self._only_maps:
+            return None
+        *others, last = self.nest
+        wide = (var for var in reversed(others) if dims.high(var.extent) > SHORT_STRIDE)
+        return next((var for var in wide if loads_along(self.store, var, last)), None)
+
+    @property
+    def _only_maps(self) -> bool:
+        """Whether it has two loops to rearrange, no reduction, and a dense store."""
+        reduces = any(isinstance(term, Reduced) for term in self.store.walk())
+        return len(self.nest) > 1 and not reduces and self.store.index.stride(self.nest[-1]) == 1
+
+    @property
     def sizes(self) -> list[Dim]:
-        return [var.extent for var in self.outer + self.inner]
+        return [var.extent for var in self.nest]
 
     @functools.cached_property
     def flops(self) -> Dim:
@@ -63,6 +94,23 @@ def is_streaming(term: Term, var: Var) -> bool:
     """Whether most loads that depend on the variable read consecutive elements as it runs."""
     strides = [load.index.stride(var) for load in term.walk() if isinstance(load, Load) and var in load.variables]
     return 2 * strides.count(1) >= len(strides)
+
+
+def loads_along(store: Store, across: Var, last: Var) -> list[Load]:
+    """The loads that always run, are dense along one variable, and take long strides with the last."""
+    found: dict[Load, None] = {}
+    pending, seen = [store.value], set()
+    while pending:
+        if (term := pending.pop()) in seen:
+            continue
+        seen.add(term)
+        if isinstance(term, Apply):
+            pending += term.operands
+        elif isinstance(term, Load) and term.index.stride(across) == 1 and not term.can_fail:
+            stride = term.index.stride(last)
+            if stride is not None and dims.high(stride) > SHORT_STRIDE:
+                found[term] = None
+    return list(found)
 
 
 def loop_kernel(variables: Sequence[Var], store: Store) -> Loops:

@@ -26,19 +26,11 @@ from netkiln.backends.cpu.values import (
     most,
     quotient,
     select,
+    transposed,
 )
 from netkiln.plan.attention import KEY_BLOCK, TiledAttention
 from netkiln.plan.template import Scheduled
 from netkiln.plan.tiles import MAX_ROWS, tile_of
-
-
-def _transposed(vectors: list[Val]) -> list[Val]:
-    lanes = len(vectors)
-    half = lanes // 2
-    orders = [[at for lane in range(start, start + half) for at in (lane, lane + lanes)] for start in (0, half)]
-    for _ in range(lanes.bit_length() - 1):
-        vectors = [vectors[at].shuffle(order, vectors[at + half]) for at in range(half) for order in orders]
-    return vectors
 
 
 def _transpose(k: Function, table: Ptr, block: Ptr, width: int, size: int, factors: Val, outward: bool) -> None:
@@ -54,10 +46,10 @@ def _transpose(k: Function, table: Ptr, block: Ptr, width: int, size: int, facto
             lines = [columns + ((start + lane) * stride + column) for lane in range(lanes)]
             scale = (scales + column).load(lanes)
             if outward:
-                for row, vector in zip(rows, _transposed([line.load(lanes) * scale for line in lines]), strict=True):
+                for row, vector in zip(rows, transposed([line.load(lanes) * scale for line in lines]), strict=True):
                     row.store(vector, mask)
             else:
-                for line, vector in zip(lines, _transposed([row.load(lanes, mask) for row in rows]), strict=True):
+                for line, vector in zip(lines, transposed([row.load(lanes, mask) for row in rows]), strict=True):
                     line.store(vector * scale)
 
     scales = k.stack(F32, width)

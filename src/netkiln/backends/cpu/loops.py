@@ -7,12 +7,22 @@ from contextlib import ExitStack
 from netkiln import ir
 from netkiln.backends.cpu import scalar
 from netkiln.backends.cpu.expressions import Evaluator, digits
+from netkiln.backends.cpu.shuffles import emit_interleaving, emit_transposing
 from netkiln.backends.cpu.values import I64, Ptr, Val, least, select
 from netkiln.plan.loops import Loops
 from netkiln.plan.serial import LineKernel, Updates, combining_map
 
 
 def emit_loops(e: Evaluator, kernel: Loops) -> None:
+    if kernel.interleaves:
+        emit_interleaving(e, kernel)
+    elif (across := kernel.across) is not None:
+        emit_transposing(e, kernel, across)
+    else:
+        _emit_nest(e, kernel)
+
+
+def _emit_nest(e: Evaluator, kernel: Loops) -> None:
     k, store = e.k, kernel.store
     radices = [*(e.dim(var.extent) for var in kernel.outer), e.dim(kernel.chunks)]
     e.hoist(store)

@@ -222,6 +222,16 @@ def joined(parts: Sequence[Val]) -> Val:
     return whole
 
 
+def transposed(vectors: list[Val]) -> list[Val]:
+    """The columns of a square whose rows are the vectors."""
+    lanes = len(vectors)
+    half = lanes // 2
+    orders = [[at for lane in range(start, start + half) for at in (lane, lane + lanes)] for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        vectors = [vectors[at].shuffle(order, vectors[at + half]) for at in range(half) for order in orders]
+    return vectors
+
+
 def intrinsic(name: str, *operands: Number) -> Val:
     """`llvm.NAME` on operands of one type, which is also the result's."""
     values = align(*operands)
