@@ -120,3 +120,12 @@ def test_a_network_changes_layout_only_at_its_ends():
     graph = trace(function, x=(1, 8, 5, 7))
     assert kernel_kinds(graph) == ["loops", "product", "loops", "loops", "loops", "product", "loops"]
     assert_agrees(graph)
+
+
+@pytest.mark.parametrize(("seed", "outputs", "window"), [(0, 1, (7,)), (1, 3, (3, 4)), (2, 2, (2, 1, 3))])
+def test_few_output_channels(rng, outputs, window):
+    rank = len(window)
+    conv = Conv((2,) * (rank - 1) + (1,), (1,) * (rank - 1) + (3,), ((2, 5),) * rank)
+    w, bias = random_array(rng, (outputs, 19, *window)), random_array(rng, outputs)
+    graph = trace(lambda x: conv(x, w, bias), x=(2, 19, *[3] * (rank - 1), "n"))
+    assert_agrees(graph, {"n": 12}, {"n": 61})

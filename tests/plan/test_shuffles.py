@@ -36,7 +36,14 @@ def test_a_short_last_axis_is_interleaved(dtype, count):
         return (planes.transpose(0, 2, 1) - pixels[..., ::-1])[:, 1:]
 
     graph = trace(function, planes=(dtype, ("m", count, "n")), pixels=(dtype, ("m", "n", count)))
-    assert only_kernel(graph).interleaves
+    assert only_kernel(graph).interleaved
+    assert_agrees(graph, *SIZES, tolerance=0)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_two_short_axes_are_interleaved_together():
+    graph = trace(lambda x: x.transpose(0, 3, 2, 1), x=("m", 2, 2, "n"))
+    assert len(only_kernel(graph).interleaved) == 2
     assert_agrees(graph, *SIZES, tolerance=0)
 
 

@@ -9,7 +9,7 @@ from netkiln.ir import dims
 from netkiln.ops.activations import Sigmoid
 from netkiln.ops.arithmetic import IsNan, Reciprocal, Rsqrt
 from netkiln.ops.attention import Attention
-from netkiln.ops.normalization import Softmax
+from netkiln.ops.normalization import InstanceNorm, Softmax
 from netkiln.ops.reductions import ReduceMean
 from random_graphs.drawing import MAIN_FLOATS, move
 
@@ -98,6 +98,18 @@ def norm(d):
     power, above = mean(d.near(x**2, x * x, abs(x))) + epsilon, x * parameter() if d.chance(0.2) else x
     y = d.leaked(d.choice([above * Rsqrt()(power), above / ir.sqrt(power), above * power**-0.5]))
     return d.leaked(y * parameter()) + parameter()
+
+
+@move(0.5)
+def group_norm(d):
+    x = d.image(MAIN_FLOATS)
+    groups = 2 if x.shape[1] % 2 == 0 else 1
+    batch = d.near(x.shape[0], 1)
+    grouped = x.reshape(
+        batch, groups, (x.shape[0] if batch == 1 else 1) * (x.shape[1] // groups) * dims.product(x.shape[2:])
+    )
+    y = d.leaked(InstanceNorm()(grouped, *(d.optional([groups], x.dtype) for _ in range(2))))
+    return y.reshape(*d.near(x.shape, x.shape[::-1]))
 
 
 @move(2)

@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 from support.rewriting import assert_computes, normal, operators, rewritten, softmax
 
+from netkiln import ir
+from netkiln.rewrite import rewrite
+
 GAIN, BIAS = normal(19, seed=7), normal(19, seed=8)
 
 
@@ -88,3 +91,18 @@ def test_softmax_needs_one_axis_for_its_maximum_and_its_sum(axis, recognised):
         y = weights / reduce(weights, kind="sum", axes=[1], keep_dims=true)""")
     assert (operators(graph) == ["softmax"]) == recognised
     assert_computes(graph, lambda x: softmax(x - x.max(axis, keepdims=True)))
+
+
+@pytest.mark.parametrize(("shape", "recognised"), [("[n, 3, 2 * 5 * s]", True), ("[1, 3, n * 2 * 5 * s]", False)])
+def test_an_instance_norm_of_whole_groups_is_a_group_norm(shape, recognised):
+    text = f"""graph(x: f32[n, 6, 5, s]) -> y:
+        normal = instance_norm(reshape(x + 100, shape={shape}), g, b, epsilon=1e-3)
+        y = reshape(normal, shape=[n, 6, 5, s])"""
+    graph = rewrite(ir.parse(text, {"g": GAIN[:3], "b": BIAS[:3]}), compiling=True)
+    assert ("group_norm" in operators(graph)) == recognised
+
+    def formula(x):
+        grouped = x.reshape(len(x) if recognised else 1, 3, -1)
+        return (layer_norm(grouped) * GAIN[:3, None] + BIAS[:3, None]).reshape(x.shape)
+
+    assert_computes(graph, formula, 1e-4)

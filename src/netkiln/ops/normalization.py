@@ -105,10 +105,17 @@ class GroupNorm(Normalization):
     epsilon: float = 1e-5
 
     def expand(self, x: Value, scale: Value | None = None, bias: Value | None = None) -> Value:
-        members = x.shape[x.axis(1)] // self.groups
-        grouped = x.reshape(x.shape[0], self.groups, members, ir.dims.product(x.shape[2:]))
-        parameters = (None if y is None else y.reshape(self.groups, members, 1) for y in (scale, bias))
-        return LayerNorm((2, 3), self.epsilon)(grouped, *parameters).reshape(*x.shape)
+        # Whole tensors meet only numbers for each channel, which suits channels last as well as first.
+        means, variances = moments(x, tuple(range(2, x.rank)))
+
+        def over_group(y: Value) -> Value:
+            grouped = y.reshape(x.shape[0], self.groups, x.shape[x.axis(1)] // self.groups)
+            return ReduceMean((2,), keep_dims=True)(grouped).broadcast_to(grouped.shape).reshape(*y.shape)
+
+        offsets = means - over_group(means)
+        gain = Rsqrt()(over_group(variances + offsets * offsets) + self.epsilon)
+        gain = gain if scale is None else gain * per_channel(x, scale)
+        return _affine(x - (means - offsets), gain, None if bias is None else per_channel(x, bias))
 
 
 class LpNormalize(Normalization):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
 from netkiln import ir
@@ -21,6 +23,8 @@ from netkiln.plan.tiles import BF16_PAIRS, FLOAT, Tile, choose_tile, pack_panels
 from netkiln.plan.views import strided_view
 
 _FEW_CHANNELS = 4
+_MAX_SHIFTED_TAPS = 16
+_WORTH_SHIFTING = 16
 IMPLEMENTATIONS = ("direct", "winograd")
 
 
@@ -38,6 +42,8 @@ def claim_conv(
     sizes, target = weight_sizes(w), settings.target
     if x.dtype != ir.F32 or sizes is None:
         return None
+    if implementation is None and _wastes_lanes(op, sizes, target):
+        return _with_taps_as_outputs(op, x, w, bias)
     x, outputs = x.moveaxis(1, -1), sizes[0]
     forced, zero = implementation == "winograd", ir.constant(0, ir.F32)
     if not forced and (panels := compressed_panels(_by_group(w, op.groups), target)):
@@ -55,6 +61,23 @@ def claim_conv(
         tile = choose_tile(target, outputs // op.groups, arithmetic)
         found = convolve(op, x.astype(arithmetic.left), w, zero.astype(arithmetic.left), tile, target)
     return (found if bias is None else found + bias).moveaxis(-1, 1)
+
+
+def _wastes_lanes(op: Conv, sizes: Sequence[int], target: Target) -> bool:
+    outputs, *summed, taps = sizes
+    is_plain = op.groups == op.strides[-1] == 1 < taps <= _MAX_SHIFTED_TAPS
+    return is_plain and 2 * outputs <= target.lanes and math.prod(summed) >= _WORTH_SHIFTING
+
+
+def _with_taps_as_outputs(op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
+    """Each tap of the last axis makes output channels of its own, which are then shifted and added."""
+    outputs, *summed, taps = map(int, w.shape)
+    parts = op(x, w.moveaxis(-1, 0).reshape(taps * outputs, *summed, 1)).moveaxis(1, -1)
+    step = op.dilations[-1]
+    length = parts.shape[-2] - (taps - 1) * step
+    shifted = (parts[..., at * step : at * step + length, at * outputs : (at + 1) * outputs] for at in range(taps))
+    y = functools.reduce(operator.add, shifted)
+    return (y if bias is None else y + bias).moveaxis(-1, 1)
 
 
 def _by_group(w: Value, groups: int) -> Value:

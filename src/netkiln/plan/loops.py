@@ -45,14 +45,15 @@ class Loops(StoringKernel):
         return self.outer + self.inner
 
     @property
-    def interleaves(self) -> bool:
-        """Whether the last loop is so short that the one round it should fill the vectors."""
-        if not self._only_maps or dims.high(self.nest[-2].extent) <= SHORT_STRIDE:
-            return False
-        long, short = self.nest[-2:]
-        strides = [term.index.stride(long) for term in self.store.walk() if isinstance(term, Load)]
-        is_near = all(stride in range(SHORT_STRIDE + 1) for stride in (short.extent, *strides))
-        return is_near and self.store.index.stride(long) == short.extent
+    def interleaved(self) -> tuple[Var, ...]:
+        """The last loops, if together they are so short that the one round them should fill the vectors."""
+        count = next((n for n in (2, 1) if n < len(self.nest) and _is_short(_volume(self.nest[-n:]))), 0)
+        if not count or not self._only_maps:
+            return ()
+        long, *short = own = self.nest[-count - 1 :]
+        is_dense = all(self.store.index.stride(var) == _volume(own[at:]) for at, var in enumerate(own, 1))
+        is_near = all(_is_short(term.index.stride(long)) for term in self.store.walk() if isinstance(term, Load))
+        return tuple(short) if is_dense and is_near and not _is_short(long.extent) else ()
 
     @property
     def across(self) -> Var | None:
@@ -60,7 +61,7 @@ class Loops(StoringKernel):
         if not self._only_maps:
             return None
         *others, last = self.nest
-        wide = (var for var in reversed(others) if dims.high(var.extent) > SHORT_STRIDE)
+        wide = (var for var in reversed(others) if not _is_short(var.extent))
         return next((var for var in wide if loads_along(self.store, var, last)), None)
 
     @property
@@ -84,6 +85,10 @@ class Loops(StoringKernel):
 
     def _count(self, kind: type[Term]) -> Dim:
         return sum(_volume(tuple(term.variables)) for term in self.store.walk() if isinstance(term, kind))
+
+
+def _is_short(distance: Dim | None) -> bool:
+    return isinstance(distance, int) and 0 <= distance <= SHORT_STRIDE
 
 
 def _volume(variables: Sequence[Var]) -> Dim:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from netkiln.ir import FLOATS, Reduce, Value, exp, log, sqrt
+from netkiln.ir import FLOATS, Reduce, Reshape, Value, exp, log, sqrt
 from netkiln.ops.arithmetic import Rsqrt
-from netkiln.ops.normalization import LayerNorm, LogSoftmax, RmsNorm, Softmax
+from netkiln.ops.normalization import GroupNorm, InstanceNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from netkiln.ops.reductions import ReduceMean
 from netkiln.rewrite.engine import readers, rule
 from netkiln.rewrite.patterns import both, either
@@ -64,6 +64,22 @@ def recognise_keras_layer_norm(x: Value, scale: Value, bias: Value, mean: Reduce
     if not mean.keep_dims or not np.isfinite(scale.constant()).all():
         return None
     return LayerNorm(x.axes(mean.axes), epsilon)(x) * scale + bias
+
+
+@rule(lambda x, split, norm, scale, bias, merge: merge(norm(split(x), scale, bias)), for_compiling=True)
+def recognise_group_norm(
+    x: Value, split: Reshape, norm: InstanceNorm, scale: Value | None, bias: Value | None, merge: Reshape
+) -> Value | None:
+    """PyTorch exports a group norm as the instance norm of one long channel for each group."""
+    grouped = split(x)
+    if x.rank < 3 or grouped.rank < 3 or grouped.shape[0] != x.shape[0] or merge(grouped).shape != x.shape:
+        return None
+    groups, channels = grouped.shape[1], x.shape[1]
+    if not isinstance(groups, int) or not groups or channels % groups != 0:
+        return None
+    members = (groups, channels // groups)
+    each = (None if y is None else y.reshape(-1, 1).broadcast_to(members).reshape(channels) for y in (scale, bias))
+    return GroupNorm(groups, norm.epsilon)(x, *each)
 
 
 def _varies_within(parameter: Value, x: Value, axes: tuple[int, ...]) -> bool:

@@ -56,32 +56,30 @@ class Evaluator:
         self.known = outer
 
     @contextmanager
-    def lanes(self, var: Var | None, mask: Val | None) -> Iterator[None]:
+    def lanes(self, var: Var | None, mask: Val | None, width: int = 0) -> Iterator[None]:
         """A block in which the variable runs along the lanes from its value, and only masked-in lanes are real."""
-        outer = self.vector, self.mask
-        self.vector, self.mask = var, mask
+        outer = self.vector, self.mask, self.width
+        self.vector, self.mask, self.width = var, mask, width or self.width
         with self.scope():
             yield
-        self.vector, self.mask = outer
+        self.vector, self.mask, self.width = outer
 
     def vector_loop(self, var: Var, start: Int, stop: Int, whole: bool = False, width: int = 0) -> Iterator[None]:
         """Yields for each copy of the loop's body: whole vectors, and a masked remainder unless `whole`."""
-        k, lanes, outer = self.k, width or self.k.target.lanes, self.width
-        count, self.width = stop - start, lanes
+        k, lanes, count = self.k, width or self.k.target.lanes, stop - start
         whole = whole or (isinstance(count, int) and count % lanes == 0)
         end = stop if whole else start + (count & -lanes)
         if whole or not k.target.has_masks:
-            with k.loop(start, end, lanes) as at, self.scope({var: at}), self.lanes(var, None):
+            with k.loop(start, end, lanes) as at, self.scope({var: at}), self.lanes(var, None, lanes):
                 yield
         if not whole:
             first = start if k.target.has_masks else end
             with (
                 k.loop(first, stop, lanes) as at,
                 self.scope({var: at}),
-                self.lanes(var, k.first_lanes(stop - at, lanes)),
+                self.lanes(var, k.first_lanes(stop - at, lanes), lanes),
             ):
                 yield
-        self.width = outer
 
     def dim(self, dim: ir.Dim) -> Int:
         if isinstance(dim, int):

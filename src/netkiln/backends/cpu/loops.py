@@ -14,7 +14,7 @@ from netkiln.plan.serial import LineKernel, Updates, combining_map
 
 
 def emit_loops(e: Evaluator, kernel: Loops) -> None:
-    if kernel.interleaves:
+    if kernel.interleaved:
         emit_interleaving(e, kernel)
     elif (across := kernel.across) is not None:
         emit_transposing(e, kernel, across)

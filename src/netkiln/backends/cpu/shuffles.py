@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,20 +29,22 @@ def _stretches(e: Evaluator, outer: list[Var], var: Var, size: int) -> Iterator[
 
 
 def emit_interleaving(e: Evaluator, kernel: Loops) -> None:
-    """Vectorise the loop round a very short one, and store the short one's results in turn."""
+    """Vectorise the loop round some very short ones, and store their results in turn."""
     k, store, lanes = e.k, kernel.store, e.k.target.lanes
-    *outer, long, short = kernel.nest
-    count = int(short.extent)
+    short = kernel.interleaved
+    *outer, long = kernel.nest[: -len(short)]
+    places = [dict(zip(short, at, strict=True)) for at in itertools.product(*(range(int(x.extent)) for x in short))]
+    count = len(places)
     order = [at % count * lanes + at // count for at in range(count * lanes)]
     e.hoist(store)
     with _stretches(e, outer, long, _INTERLEAVED_CHUNK) as (start, stop):
         e.hoist(store)
         for _ in e.vector_loop(long, start, stop, long.extent % lanes == 0):
             parts = []
-            for at in range(count):
-                with e.scope({short: at}):
+            for place in places:
+                with e.scope(dict(place)):
                     parts.append(scalar.encode(e.value(store.value), store.value.dtype).splat(lanes))
-            with e.scope({short: 0}):
+            with e.scope(dict(places[0])):
                 destination, together = e.address(store), joined(parts)
             for at in range(0, count * lanes, lanes):
                 mask = None if e.mask is None else k.first_lanes((stop - e.value(long)) * count - at, lanes)
