@@ -37,6 +37,8 @@ def test_large_constants_are_left_out_and_supplied_by_name():
     ("line", "message"),
     [
         ("y = nonsense(x)", 'no operator is called "nonsense"'),
+        ('y = reduce(x, kind="avg", axes=[0])', "Reduce.kind cannot be 'avg'"),
+        ('y = reduce(x, kind="sum", axes=[0], keep_dims="no")', "Reduce.keep_dims cannot be 'no'"),
         ("y = x +", "line 2: invalid syntax"),
         ("y = transpose(x, shape=[1])", "shape"),
         ("y = x @ x", "inner sizes"),

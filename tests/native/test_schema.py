@@ -12,7 +12,8 @@ from typing import Literal
 import pytest
 
 from netkiln import ir
-from netkiln.formats.native.schema import TYPES, conforms, field_types, find_operator
+from netkiln.formats.native.schema import TYPES, find_operator
+from netkiln.ir.fields import conforms, field_types
 
 SNAPSHOT = Path(__file__).with_name("schema.json")
 STORED = tuple(f"netkiln.{package}." for package in ("ir", "ops", "formats", "quantize"))

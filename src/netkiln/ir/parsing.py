@@ -16,6 +16,7 @@ from netkiln import ir
 from netkiln.errors import Error, ModelError
 from netkiln.ir import dims
 from netkiln.ir.dtypes import BY_NAME
+from netkiln.ir.fields import instance_of
 from netkiln.ir.text import WORDS
 
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -191,7 +192,8 @@ class _Parser:
         name = _names(call.func)[0]
         if (kind := ir.OPERATORS.get(name) or ir.OPERATORS.get(name.removesuffix("_"))) is None:
             raise ModelError(f'no operator is called "{name}"')
-        return kind(**self.keywords(call.keywords))
+        op: ir.Op = instance_of(kind, self.keywords(call.keywords))
+        return op
 
     def keywords(self, keywords: list[ast.keyword]) -> dict[str, Any]:
         return {str(keyword.arg): self.field(keyword.value) for keyword in keywords}

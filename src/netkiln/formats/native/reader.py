@@ -7,7 +7,7 @@ import functools
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -16,12 +16,12 @@ from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError, in_file
 from netkiln.files import beside, mapped
 from netkiln.formats import MISFITS
-from netkiln.formats.native.schema import TYPES, VERSION, Unregistered, conforms, field_types, find_operator
+from netkiln.formats.native.schema import TYPES, VERSION, Unregistered, find_operator
 from netkiln.ir import dims
 from netkiln.ir.dtypes import BY_NAME
+from netkiln.ir.fields import checked, field_types, instance_of
 
 Json = Any
-_T = TypeVar("_T")
 
 
 def read(path: Path, *, distinct_dims: bool = False, overridden: Collection[str] = ()) -> ir.Graph:
@@ -69,19 +69,6 @@ def _tensors(path: Path) -> dict[str, memoryview]:
     return {key: content[start + first : start + stop] for key, (first, stop) in spans.items()}
 
 
-def _checked(content: _T, hint: Any, what: str) -> _T:
-    if not conforms(content, hint):
-        raise ModelError(f"{what} cannot be {content!r:.80}")
-    return content
-
-
-def _instance(kind: Any, fields: Mapping[str, object]) -> Any:
-    hints = field_types(kind)
-    if unknown := sorted(fields.keys() - hints.keys()):
-        raise UnsupportedError(f"{kind.__name__} has no field {', '.join(unknown)}; a newer netkiln may read it")
-    return kind(**{key: _checked(content, hints[key], f"{kind.__name__}.{key}") for key, content in fields.items()})
-
-
 class _Decoder:
     def __init__(self, sizes: Json, tensors: Mapping[str, memoryview]) -> None:
         self.tensors = tensors
@@ -99,7 +86,7 @@ class _Decoder:
             case {"function": function, "of": arguments}:
                 return dims.FUNCTIONS[function](*self.shape(arguments))
         total = sum(dims.product(self.shape(factors)) for factors in stored["sum"])
-        return _checked(total, ir.Expr, "a formula")
+        return checked(total, ir.Expr, "a formula")
 
     def graph(self, stored: Json) -> ir.Graph:
         declared = {name: self.type(type) for name, type in stored["inputs"].items()}
@@ -120,12 +107,12 @@ class _Decoder:
                 self.operator(stored, types),
                 tuple(None if number is None else values[number] for number in stored.get("inputs", ())),
                 origin=origin,
-                defines=_checked(self.field(stored.get("defines", [])), tuple[ir.Symbol, ...], "a defined size"),
-                compute=_checked(self.field(stored.get("compute")), np.dtype | None, "a compute type"),
-                implementation=_checked(stored.get("implementation"), str | None, "an implementation"),
+                defines=checked(self.field(stored.get("defines", [])), tuple[ir.Symbol, ...], "a defined size"),
+                compute=checked(self.field(stored.get("compute")), np.dtype | None, "a compute type"),
+                implementation=checked(stored.get("implementation"), str | None, "an implementation"),
             )
             for output, type in zip(outputs, types, strict=True):
-                name = _checked(output["name"], str | None, "a name")
+                name = checked(output["name"], str | None, "a name")
                 values[output["id"]] = ir.Value(type, self.builder, node, name)
             node.outputs = tuple(values[output["id"]] for output in outputs)
             return node
@@ -134,11 +121,11 @@ class _Decoder:
         name, fields = str(stored["op"]), {key: self.field(content) for key, content in stored["fields"].items()}
         if (kind := find_operator(name)) is None:
             return Unregistered(name, (None,) * len(types), (name,), tuple(fields.items()), types)
-        op: ir.Op = _instance(kind, fields)
+        op: ir.Op = instance_of(kind, fields)
         return op
 
     def type(self, stored: Json) -> ir.Type:
-        type: ir.Type = _checked(self.field(stored), ir.Type, "a type")
+        type: ir.Type = checked(self.field(stored), ir.Type, "a type")
         return type
 
     def field(self, stored: Json) -> Any:
@@ -161,15 +148,15 @@ class _Decoder:
                 return self.operator(stored)
         ((name, parts),) = stored.items()
         kind: Any = TYPES[name]
-        return _instance(kind, dict(zip(field_types(kind), self.field(parts), strict=False)))
+        return instance_of(kind, dict(zip(field_types(kind), self.field(parts), strict=False)))
 
     def shape(self, stored: Json) -> ir.Shape:
-        sizes: ir.Shape = _checked(self.field(stored), tuple[ir.Dim, ...], "a size")
+        sizes: ir.Shape = checked(self.field(stored), tuple[ir.Dim, ...], "a size")
         return sizes
 
     def array(self, stored: Json) -> ir.Array:
         if "strings" in stored:
-            strings = _checked(self.field(stored["strings"]), tuple[str | bytes, ...], "a string tensor")
+            strings = checked(self.field(stored["strings"]), tuple[str | bytes, ...], "a string tensor")
             return np.array(strings, ir.STRING).reshape(stored["shape"])
         if stored["array"] not in self.tensors:
             raise ModelError("the weights file lacks one of its tensors, so it belongs to another model")
