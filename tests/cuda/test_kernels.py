@@ -144,6 +144,14 @@ def test_causal_grouped_attention_with_rows_that_see_nothing(masked_rows):
     assert_right(graph, {"s": 3, "t": 70}, {"s": 40, "t": 35}, {"s": 2, "t": 0})
 
 
+def test_attention_whose_scores_are_both_replaced_and_added_to():
+    def attend(q, k, v, keep, bias):
+        return Softmax((2,))(ir.where(keep, q @ k, -2) + bias) @ v
+
+    graph = trace(attend, q=(2, 3, 10), k=(2, 10, "t"), v=(2, "t", 20), keep=(ir.BOOL, (3, "t")), bias=(2, 1, "t"))
+    assert_right(graph, {"t": 70})
+
+
 @pytest.mark.filterwarnings("ignore:All-NaN")
 def test_a_row_zeroed_for_a_nan_score_still_shows_an_infinite_value():
     graph = trace(Attention(0.3, masked_rows="zero"), q=(1, 1, 3, 10), k=(1, 1, "t", 10), v=(1, 1, "t", 20))

@@ -59,7 +59,7 @@ def test_every_place_for_the_scale_gives_one_node(scores):
 )
 @pytest.mark.parametrize("guarded", [False, True])
 def test_masks_keep_their_meaning_in_a_row_that_sees_nothing(scores, formula, guarded):
-    graph = attend(scores, "where(is_nan(p), 0, p)" if guarded else "p")
+    graph = rewrite(attend(scores, "where(is_nan(p), 0, p)" if guarded else "p"), compiling=True)
     assert "softmax" not in operators(graph)
     poisoned = normal(3, 4, 7, 8)
     poisoned[0, 1, 3] = np.nan
@@ -100,6 +100,13 @@ def test_scores_that_are_both_replaced_and_added_to_compile_as_attention(scores,
     with np.errstate(all="ignore"), netkiln.compile(graph) as model:
         wanted = expected(formula, heads=lambda x: x.repeat(2, 1))(**inputs)
         np.testing.assert_allclose(model.run(inputs)["y"], wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_a_finite_fill_outweighs_scores_of_minus_infinity():
+    graph = rewritten("""graph(q: f32[1, 1], k: f32[1, 2], v: f32[2, 1], keep: bool[2]) -> y:
+        y = softmax(where(keep, q @ k, -1e9), axes=[1]) @ v""")
+    inputs = sample(graph, q=[[1]], k=[[-np.inf, 1]], v=[[3], [5]], keep=[True, False])
+    assert netkiln.compile(graph).run(inputs)["y"] == 5
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,6 @@ from netkiln.ops.normalization import Softmax
 from netkiln.rewrite.engine import readers, rule
 from netkiln.rewrite.patterns import maker, scalar_in
 
-_HIDING = -1e9
-"""A score of at most this has no weight beside a real one."""
 _LONGEST_CHAIN = 12
 
 
@@ -49,10 +47,6 @@ class _Spelling:
     masks: list[tuple[Value, float | None]] = field(default_factory=list)
     """Each a bool mask and what replaces the scores that it does not keep, or else a mask to add and None."""
     masked_shape: Shape | None = None
-
-    @property
-    def fills(self) -> set[float]:
-        return {fill for _, fill in self.masks if fill is not None}
 
     def product_behind(self, weights: Value, v: Value) -> Node | None:
         """The product of queries and keys that the weights come from, if no step is narrower than the values."""
@@ -118,15 +112,17 @@ class _Spelling:
 
     def needs_gate(self) -> bool:
         """Whether no single mask says it all."""
-        return bool(self.fills) and (len({fill for _, fill in self.masks}) > 1 or not max(self.fills) <= _HIDING)
+        fills = {fill for _, fill in self.masks}
+        return not (fills <= {None} or fills == {-math.inf})
 
     def attention(self) -> Attention:
         return Attention(self.scale, None, self.softcap, "zero" if self.guarded else "nan")
 
     def mask(self) -> Value | None:
         """All the bool masks as one, or if there are none, all the added ones."""
-        masks = [mask for mask, fill in self.masks if fill is not None or not self.fills]
-        return functools.reduce(ir.And() if self.fills else ir.Add(), masks) if masks else None
+        if kept := [mask for mask, fill in self.masks if fill is not None]:
+            return functools.reduce(ir.And(), kept)
+        return functools.reduce(ir.Add(), (mask for mask, _ in self.masks)) if self.masks else None
 
     def masked_zeros(self, dtype: ir.DType) -> Value:
         """What the masks make of scores that are all 0."""
@@ -198,13 +194,9 @@ def recognise_attention(weights: Value, v: Value, matched: Value) -> Value | Non
     spelling = _Spelling()
     if (operands := _operands(spelling, weights, v, matched)) is None or spelling.needs_gate():
         return None
-    q, k, v = operands
     if (mask := spelling.mask()) is not None:
-        mask = _ranked_mask(mask, spelling.masked_shape or (), q.shape[:2])
-    y = spelling.attention()(q, k, v, mask)
-    if mask is not None and spelling.fills - {-math.inf}:  # a row of nothing but a finite fill weighs all keys alike
-        y = ir.where(mask.max(3, keep_dims=True), y, v.sum(2, keep_dims=True) / dims.maximum(v.shape[2], 1))
-    return y.reshape(*matched.shape)
+        mask = _ranked_mask(mask, spelling.masked_shape or (), operands[0].shape[:2])
+    return spelling.attention()(*operands, mask).reshape(*matched.shape)
 
 
 @rule(lambda weights, v: weights @ v, for_compiling=True)
@@ -235,7 +227,7 @@ def recognise_stacked_attention(weights: Value, stack: ir.Reshape, v: Value, mat
     """The heads that share their keys are stacked as the rows of one product, as in Attention's own expansion."""
     spelling = _StackedSpelling()
     product = spelling.product_behind(weights, v)
-    if product is None or spelling.needs_gate() or spelling.fills - {-math.inf}:
+    if product is None or spelling.needs_gate():
         return None
     q, keys = product.operands
     if {x.rank for x in (q, keys, v, weights)} != {4} or spelling.masked_shape not in (None, weights.shape):

@@ -149,6 +149,9 @@ def write_attention(kernel: Scheduled, attention: OnlineAttention, buffers: Sequ
             cap = scalars.literal(op.softcap, ir.F32)
             scores = w.let(f"{cap} * libdevice.tanh({scores} / {cap})")
         keeps = _within(w, *as_columns) + [f"({as_columns[0]} <= {query} + {offset})"] * (offset is not None)
+        if len(attention.views) > 4:
+            gate = scalars.decode(read(4, head, queries, as_columns), ir.BOOL)
+            scores = w.let(f"tl.where({gate}, {scores}, 0.0)")
         if len(attention.views) > 3 and buffers[3] == ir.BOOL:
             keeps.append(scalars.decode(read(3, head, queries, as_columns), ir.BOOL))
         elif len(attention.views) > 3:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from netkiln import ir
 from netkiln.ir import Dim, Value, dims
-from netkiln.ops.attention import Attention
+from netkiln.ops.attention import Attention, GatedAttention
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import MaxPool, SumPool
 from netkiln.plan.convolution import weight_sizes
@@ -95,7 +95,7 @@ def claim(node: ir.Node, precision: Precision) -> Value | None:
             return _windows(op, operands[0], op.window, least).max(op.taps).moveaxis(-1, 1)
         case SumPool() as op:
             return _windows(op, operands[0], op.window, 0).sum(op.taps).moveaxis(-1, 1)
-        case Attention() as op:
+        case (Attention() as op) | GatedAttention(op):
             return _attend(op, *node.inputs, precision=precision)
     return None
 
@@ -170,7 +170,7 @@ def _windows(op: Conv | MaxPool | SumPool, x: Value, window: Sequence[int], fill
     return x
 
 
-def _attend(op: Attention, q: Any, k: Any, v: Any, mask: Any = None, *, precision: Precision) -> Value | None:
+def _attend(op: Attention, q: Any, k: Any, v: Any, *masks: Any, precision: Precision) -> Value | None:
     batch, heads, queries, head_size = q.shape
     _, key_heads, keys, value_size = v.shape
     sharing = dims.divide_exactly(heads, key_heads)
@@ -179,8 +179,8 @@ def _attend(op: Attention, q: Any, k: Any, v: Any, mask: Any = None, *, precisio
     if not all(isinstance(size, int) and size <= _MAX_HEAD_SIZE for size in (head_size, value_size)):
         return None
     operands = [strided_view(_unwidened(x)) for x in (q, k, v)]
-    if mask is not None:
-        operands.append(strided_view(mask.broadcast_to([batch, heads, queries, keys]), contiguous=None))
+    scores = [batch, heads, queries, keys]
+    operands += [strided_view(mask.broadcast_to(scores), contiguous=None) for mask in masks if mask is not None]
     sources, views = zip(*operands, strict=True)
     sizes = (batch, heads, sharing, queries, keys, head_size, value_size)
     template = OnlineAttention(precision, op.replace(causal_offset=None), *sizes, views, op.causal_offset)
