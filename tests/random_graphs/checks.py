@@ -15,6 +15,7 @@ from netkiln import ir
 from netkiln.errors import InputError, UnsupportedError
 from netkiln.ops.random import Random
 from netkiln.ops.signal import Dft
+from netkiln.ops.strings import StringSplit
 from netkiln.reference import evaluate
 
 onnxruntime.set_default_logger_severity(4)
@@ -117,8 +118,10 @@ def _is_open_in_onnx(op, *arrays):
         return True
     if isinstance(op, _UNDEFINED_ON_INTEGERS) and arrays[0].dtype in ir.INTEGERS:
         return not np.all((arrays[1] > 0) & (arrays[1] < 8))
-    if isinstance(op, Dft) and op.inverse and op.onesided and arrays[0].shape[op.axis] > op.length // 2 + 1:
-        return True  # ONNX's reference drops the spare bins, and ONNX Runtime does not
+    if isinstance(op, StringSplit) and op.delimiter:
+        return True  # ONNX's reference finds one part in "", and ONNX Runtime none
+    if isinstance(op, Dft) and op.inverse and op.onesided and arrays[0].shape[op.axis] != op.length // 2 + 1:
+        return True  # ONNX Runtime does not cut or pad the bins as ONNX's reference does
     if isinstance(op, ir.Reduce) and op.kind == "prod" and arrays[0].dtype in ir.INTEGERS:
         arrays = [np.prod(np.maximum(abs(arrays[0].astype(float)), 1), op.axes)]  # it saturates what overflows
     return _casts_out_of_range(op, *arrays) or not all(np.all(np.abs(x.astype(float)) < 2**24) for x in arrays)

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from netkiln import Error, ir
+from netkiln.ops.quantization import Dequantize
 from netkiln.reference import evaluate
 
 _EXACT = (ir.Reindex, ir.Gather, ir.Concat, ir.Constant, ir.Where, ir.If, ir.Loop, ir.Max, ir.Min, ir.Abs, ir.Neg)
@@ -90,7 +91,8 @@ class Oracle:
 
     @functools.cached_property
     def _expanded(self):
-        return ir.expand(self.graph)  # a norm magnifies the rounding of its own mean
+        """A norm magnifies the rounding of its own mean. Expanded, narrow weights would fold and escape the jitter."""
+        return ir.expand(self.graph, lambda node: isinstance(node.op, Dequantize) and node.output.dtype != ir.F32)
 
     def _jittered(self, trial):
         if trial not in self._trials:

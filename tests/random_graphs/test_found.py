@@ -66,3 +66,9 @@ def test_a_requirement_of_no_elements_holds(monkeypatch):
 
     monkeypatch.setenv("NETKILN_GUARD", "end")
     assert_agrees(trace(checked, x=("n",)), {"n": 0}, {"n": 2})
+
+
+def test_an_empty_output_of_more_axes_than_core_ml_has_keeps_its_shape(tmp_path):
+    netkiln.save(trace(lambda x: ir.stack([x, x], -1), x=("n", 2, 0, 3, 1)), tmp_path / "model.mlpackage")
+    y = netkiln.compile(tmp_path / "model.mlpackage").run({"x": np.zeros((4, 2, 0, 3, 1), np.float32)})["y0"]
+    assert y.shape == (4, 2, 0, 3, 1, 2)

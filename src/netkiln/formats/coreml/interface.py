@@ -84,6 +84,9 @@ class Original:
             return name, value
         port = self.ports[name]
         if len(port.shape) > MAX_RANK:
-            leading = (size if isinstance(size, int) else -1 for size in port.shape[: 1 - MAX_RANK])
+            merged = port.shape[: 1 - MAX_RANK]
+            fixed = ir.dims.product(size for size in merged if isinstance(size, int))
+            free = value.shape[0] // fixed if fixed else 0  # -1 would be ambiguous if another axis were empty
+            leading = (size if isinstance(size, int) else free for size in merged)
             value = value.reshape(*leading, *value.shape[1:])
         return str(port.name), (value if port.shape else value.reshape()).astype(BY_NAME[port.dtype])
