@@ -129,3 +129,18 @@ def test_few_output_channels(rng, outputs, window):
     w, bias = random_array(rng, (outputs, 19, *window)), random_array(rng, outputs)
     graph = trace(lambda x: conv(x, w, bias), x=(2, 19, *[3] * (rank - 1), "n"))
     assert_agrees(graph, {"n": 12}, {"n": 61})
+
+
+@pytest.mark.parametrize(("seed", "kind", "channels"), [(0, MaxPool, 19), (1, SumPool, 19), (4, MaxPool, 1)])
+def test_a_large_window_is_pooled_axis_by_axis(rng, kind, channels):
+    graph = trace(kind((5, 7), (1, 1), (2, 1), ((4, 4), (0, 6))), x=(2, channels, "h", "w"))
+    assert len(kernel_kinds(graph)) > 1
+    assert_agrees(graph, {"h": 1, "w": 1}, {"h": 9, "w": 21})
+
+
+@pytest.mark.parametrize(("seed", "multiplier"), [(0, 3), (1, 2), (3, 2)])
+def test_a_depthwise_convolution_may_have_several_outputs_for_each_channel(rng, multiplier):
+    conv, w = Conv((1, 2), (1, 1), ((1, 1), (1, 1)), 7), random_array(rng, (7 * multiplier, 1, 3, 3))
+    graph = trace(lambda x: conv(x, w), x=(2, 7, "h", "w"))
+    assert "channelwise" in kernel_kinds(graph)
+    assert_agrees(graph, {"h": 5, "w": 18})

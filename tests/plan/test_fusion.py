@@ -5,7 +5,7 @@ from support.compiled import assert_agrees, kernel_kinds, launches, trace
 import netkiln
 from netkiln import ir
 from netkiln.ops.normalization import LayerNorm, Softmax
-from netkiln.ops.pooling import MaxPool
+from netkiln.ops.ranking import TopK
 
 SIZES = [{"n": 1, "m": 1}, {"n": 5, "m": 37}, {"n": 0, "m": 3}, {"n": 70, "m": 300}]
 
@@ -80,15 +80,21 @@ def test_an_index_out_of_range_is_an_error(shape):
         model.run({"x": np.zeros(shape, np.float32), "at": np.array([0, -5, 1])})
 
 
-@pytest.mark.parametrize("dtype", [ir.BF16, ir.dtypes.BY_NAME["f8e4m3fnuz"]])
-def test_a_store_of_one_narrowed_lane_touches_nothing_else(dtype, monkeypatch):
-    monkeypatch.setenv("NETKILN_GUARD", "end")
-    pool = MaxPool((2,), (1,), (1,), ((0, 0),))
-    assert_agrees(trace(lambda x: pool(x).astype(dtype), x=(1, 1, "n")), {"n": 33})
-
-
 @pytest.mark.parametrize(("shape", "axis"), [((3_000_001,), 0), ((1_000_001, 3), 0), ((2, 1_000_001), 1)])
 def test_a_long_sum_keeps_its_accuracy(shape, axis):
     x = np.full(shape, 0.1, np.float32)
     total = netkiln.compile(trace(lambda x: x.sum(axis), x=shape)).run({"x": x})["y0"]
     np.testing.assert_allclose(total, x.sum(axis, np.float64), rtol=3e-5)
+
+
+@pytest.mark.parametrize("largest", [False, True])
+def test_top_k_selects_without_a_full_sort(largest):
+    graph = trace(lambda x, k: TopK(k.shape[0], 0, largest).apply(x), x=("n", 3), k=("k",))
+    assert "selection" in kernel_kinds(graph)
+    model, rng = netkiln.compile(graph), np.random.default_rng(0)
+    for n, k in [(1, 1), (9, 0), (9, 9), (9, 5), (500, 1), (500, 37)]:
+        x = np.stack([rng.integers(0, 20, n), np.arange(n), -np.arange(n)], 1).astype(np.float32)
+        x[n // 2] = np.nan
+        keys = np.nan_to_num(x, nan=1e9)
+        want = np.argsort(-keys if largest else keys, 0, stable=True)[:k]
+        np.testing.assert_array_equal(model.run({"x": x, "k": np.zeros(k, np.float32)})["y1"], want)

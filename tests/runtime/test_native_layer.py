@@ -3,6 +3,7 @@
 import ctypes
 import signal
 
+import numpy as np
 import pytest
 from support.processes import linux_only, start_python
 
@@ -10,7 +11,7 @@ from netkiln.backends.cpu.emit import Module
 from netkiln.backends.cpu.interpreter import emit_interpreter
 from netkiln.backends.cpu.link import link, link_with_llvm
 from netkiln.backends.cpu.machine import assembly, compile_module, host_target
-from netkiln.backends.cpu.values import F64, U8, Ptr
+from netkiln.backends.cpu.values import ADDRESS, F64, U8, U16, U32, Ptr
 from netkiln.plan.target import Target
 
 
@@ -22,6 +23,16 @@ def test_linked_code_reaches_its_data_and_the_c_library(linker):
     k.ret(k.call("fmod", F64, x, k.const(2.5, F64)) + table[x.to(U8)].to(F64))
     library = linker(compile_module(module))
     assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(library["f"])(7) == 72
+
+
+def test_a_store_of_one_narrowed_lane_touches_nothing_else():
+    module = Module(host_target())
+    k, lanes = module.function("f", None, ADDRESS, ADDRESS, exported=True), module.target.lanes
+    wide, narrow = k.parameters
+    Ptr(narrow, U16).store((Ptr(wide, U32).load(lanes) >> 16).to(U16), k.first_lanes(1, lanes))
+    source, memory, library = np.full(lanes, 7 << 16, np.uint32), np.ones(2, np.uint16), link(compile_module(module))
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library["f"])(source.ctypes.data, memory.ctypes.data)
+    assert memory.tolist() == [7, 1]
 
 
 @pytest.mark.parametrize(

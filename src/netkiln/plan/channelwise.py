@@ -75,11 +75,24 @@ def _without_idle_taps(op: MaxPool | SumPool, lengths: ir.Shape) -> MaxPool | Su
     return op.replace(window=tuple(window), pads=tuple(pads))
 
 
+def _axis_by_axis(op: MaxPool | SumPool, x: Value) -> Value:
+    """A large window costs the sum of its sides, not their product."""
+    for own in range(len(op.window)):
+        window = tuple(size if axis == own else 1 for axis, size in enumerate(op.window))
+        pads = tuple(pad if axis == own else (0, 0) for axis, pad in enumerate(op.pads))
+        x = op.replace(window=window, pads=pads)(x)
+    return x
+
+
 def claim_pool(op: MaxPool | SumPool, x: Value, target: Target) -> Value | None:
     op = _without_idle_taps(op, x.shape[2:])
     window = static_sizes(op.window)
     if not window or x.dtype not in ((ir.F32, ir.U8, ir.I8) if isinstance(op, MaxPool) else (ir.F32,)):
         return None
+    if set(op.strides) == {1} and math.prod(window) > 2 * sum(window):
+        return _axis_by_axis(op, x)
+    if 4 * dims.high(x.shape[1]) <= target.lanes:
+        return None  # generic loops, along the image's rows, fill the vectors better
     kind: Literal["max", "sum"] = "max" if isinstance(op, MaxPool) else "sum"
     y = channelwise(kind, op, x.moveaxis(1, -1), window, ir.constant(ir.identity_of(kind, x.dtype), x.dtype), target)
     return None if y is None else y.astype(x.dtype).moveaxis(-1, 1)

@@ -55,10 +55,12 @@ def claim_conv(
         found = winograd.claim(op, x, w, target, arithmetic.group, forced)
     if found is None and forced:
         raise UnsupportedError("Winograd needs one or two axes, one group, strides of 1 and a small window")
-    if found is None and sizes[1] == 1 and op.groups == outputs > 1:
-        found = channelwise("weigh", op, x, sizes[2:], zero, target, w.reshape(outputs, -1).transpose())
+    multiplier = outputs // op.groups
+    if found is None and sizes[1] == 1 < op.groups and 2 * multiplier <= target.lanes:
+        repeated = x[..., None].broadcast_to((*x.shape, multiplier)).reshape(*x.shape[:-1], outputs)
+        found = channelwise("weigh", op, repeated, sizes[2:], zero, target, w.reshape(outputs, -1).transpose())
     if found is None:
-        tile = choose_tile(target, outputs // op.groups, arithmetic)
+        tile = choose_tile(target, multiplier, arithmetic)
         found = convolve(op, x.astype(arithmetic.left), w, zero.astype(arithmetic.left), tile, target)
     return (found if bias is None else found + bias).moveaxis(-1, 1)
 

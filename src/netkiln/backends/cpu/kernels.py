@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from netkiln.backends.cpu import attention, channelwise, loops, product, winograd
+from netkiln.backends.cpu import attention, channelwise, lines, loops, product, winograd
 from netkiln.backends.cpu.emit import Module
 from netkiln.backends.cpu.expressions import Evaluator
 from netkiln.backends.cpu.values import ADDRESS, I32, I64
@@ -13,14 +13,15 @@ from netkiln.plan.channelwise import Channelwise
 from netkiln.plan.launch import Kernel
 from netkiln.plan.loops import Loops
 from netkiln.plan.product import Product
-from netkiln.plan.serial import LineKernel, Updates
+from netkiln.plan.serial import LineKernel, Selection, Updates
 from netkiln.plan.template import Scheduled
 from netkiln.plan.winograd import Winograd
 
 _GENERATORS: dict[type, Callable[..., None]] = {
     Loops: loops.emit_loops,
     Updates: loops.emit_updates,
-    LineKernel: loops.emit_lines,
+    LineKernel: lines.emit_lines,
+    Selection: lines.emit_selection,
     Product: product.emit_product,
     Winograd: winograd.emit_winograd,
     Channelwise: channelwise.emit_channelwise,
