@@ -3,7 +3,7 @@
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeAlias
@@ -75,13 +75,21 @@ def replacing(path: Path) -> Iterator[Path]:
             except Error as error:
                 error.file = str(path) if error.file == str(new / path.name) else error.file
                 raise
-            for made in sorted(new.iterdir(), key=lambda made: made.name == path.name):
-                final = path.with_name(made.name)
-                if made.is_dir() and final.is_dir():
-                    final.rename(Path(staging, f"old-{made.name}"))
-                made.replace(final)
+            _put_in_place(sorted(new.iterdir(), key=lambda made: made.name == path.name), path.parent, Path(staging))
     except OSError as error:
         raise Error(f"cannot be written: {error.strerror or error}", file=str(path)) from None
+
+
+def _put_in_place(made: list[Path], folder: Path, staging: Path) -> None:
+    """Where one rename cannot do it, the old parts step aside first, so that old and new are never seen together."""
+    with ExitStack() as undo:
+        for part in reversed(made):
+            old = folder / part.name
+            if (len(made) > 1 or part.is_dir()) and old.exists() and old.is_dir() == part.is_dir():
+                undo.callback(old.rename(staging / f"old-{part.name}").replace, old)
+        for part in made:
+            part.replace(folder / part.name)
+        undo.pop_all()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

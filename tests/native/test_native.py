@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -119,3 +120,29 @@ def test_a_byte_order_mark_and_crlf_are_read(edited):
     path = edited("\n", "\r\n")
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
     assert json.loads(path.read_bytes())["graph"]["name"] == netkiln.load(path).name
+
+
+@pytest.mark.parametrize("done", range(4))
+def test_an_interrupted_save_never_pairs_one_models_graph_with_anothers_weights(tmp_path, monkeypatch, done):
+    def save(function):
+        netkiln.save(netkiln.build.trace(function, x="f32[99]"), path)
+
+    def answer():
+        return reference.evaluate(netkiln.load(path), {"x": np.ones(99, np.float32)})["output"][0]
+
+    def interruptible(rename):
+        def renamed(*arguments):
+            if next(turns) == done:
+                assert not path.exists() or answer() == 3
+                raise KeyboardInterrupt
+            return rename(*arguments)
+
+        return renamed
+
+    path, turns = tmp_path / "model.json", itertools.count()
+    save(lambda x: x + np.full(99, 2, np.float32))
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(Path, name, interruptible(getattr(Path, name)))
+    with pytest.raises(KeyboardInterrupt):
+        save(lambda x: x * np.full(99, 7, np.float32))
+    assert answer() == 3
