@@ -156,7 +156,7 @@ def nested(depth, kind, inner):
     [
         (25, "branch", "ifBranch", "nest more than 24"),
         (200, "loop", "bodyNetwork", "nests too deep"),
-        (8, "loop", "conditionNetwork", "steps to read"),
+        (8, "loop", "conditionNetwork", "expand to more than"),
     ],
 )
 def test_what_nests_too_far_is_refused(depth, kind, inner, message, tmp_path, monkeypatch):

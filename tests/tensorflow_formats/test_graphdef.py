@@ -87,8 +87,8 @@ def test_random_numbers_follow_their_distribution(tmp_path):
         ([constant([2**40], 'tensor_content: "abcd"')], ModelError, "4 bytes do not make"),
         ([constant([1], "float_val: [1, 2]")], ModelError, "2 values do not make"),
         ([constant([1] * 70, "float_val: 1")], UnsupportedError, "70 axes"),
-        (['node { attr { value { func { ' + "attr { value { func { " * 2000], ModelError, "damaged"),
-        (calling(function("F0", "F0")), UnsupportedError, "call themselves"),
+        (["node { attr { value { func { " + "attr { value { func { " * 2000], ModelError, "damaged"),
+        (calling(function("F0", "F0")), UnsupportedError, "contain themselves"),
         pytest.param(
             calling(*(function(f"F{at}", *[f"F{at + 1}"] * 10) for at in range(9)), function("F9")),
             UnsupportedError,

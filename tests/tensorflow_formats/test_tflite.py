@@ -194,7 +194,7 @@ def share_one_subgraph(model):
     ("edit", "message"),
     [
         (use_own_output, "no earlier operator gives it"),
-        (call_itself, "call themselves"),
+        (call_itself, "contain themselves"),
         (claim_bytes_beyond_the_file, "bytes of data, which do not make"),
         (claim_huge_sparse_tensor, "too large"),
         (claim_many_sparse_rows, "bytes of data, which do not make"),

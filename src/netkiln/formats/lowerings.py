@@ -35,7 +35,7 @@ def pad_by_joining(op: ir.Pad, x: Value, fill: Value) -> Value:
 
 
 def prefix_by_looping(op: ir.Prefix, x: Value) -> Value:
-    rows, combine = x.moveaxis(op.axis, 0), {"sum": ir.Add, "prod": ir.Mul, "max": ir.Max, "min": ir.Min}[op.kind]()
+    rows, combine = x.moveaxis(op.axis, 0), ir.combining_map(op.kind, x.dtype)
 
     def step(at: Value, total: Value) -> ir.Step:
         total = combine(total, ir.take(rows, at))
@@ -48,12 +48,11 @@ def prefix_by_looping(op: ir.Prefix, x: Value) -> Value:
 def contraction_by_matrices(op: ir.Contract, a: Value, b: Value) -> Value:
     """One product of two tensors with the same batch, and at most five axes."""
     sizes = dict(zip(op.left + op.right, a.shape + b.shape, strict=True))
-    batch = [label for label in op.result if label in op.left and label in op.right]
-    depth = [label for label in op.left if label in op.right and label not in batch]
-    rows, columns = ([label for label in op.result if label not in other] for other in (op.right, op.left))
-    batches = [[label] for label in batch] if len(batch) <= _MOST_BATCH_AXES else [batch]
+    batch, rows, summed, columns = op.roles
+    depth = tuple(label for label in summed if label in op.right)
+    batches = [(label,) for label in batch] if len(batch) <= _MOST_BATCH_AXES else [batch]
 
-    def arranged(x: Value, labels: tuple[int, ...], *groups: list[int]) -> Value:
+    def arranged(x: Value, labels: tuple[int, ...], *groups: tuple[int, ...]) -> Value:
         order = [label for group in groups for label in group]
         kept = [label for label in labels if label in order]
         x = x.sum([axis for axis, label in enumerate(labels) if label not in order]).transpose(*map(kept.index, order))

@@ -27,6 +27,12 @@ def identity_of(kind: Combiner, dtype: DType) -> Any:
     return {"sum": 0, "prod": 1, "max": least, "min": most}[kind]
 
 
+def combining_map(kind: Combiner, dtype: DType) -> ir.Map:
+    if dtype == BOOL:
+        return ir.Or() if kind in ("sum", "max") else ir.And()
+    return {"sum": ir.Add(), "prod": ir.Mul(), "max": ir.Max(), "min": ir.Min()}[kind]
+
+
 def _widened(x: Array) -> Array:
     return convert(x, F64 if x.dtype in FLOATS else working_type(x.dtype))
 

@@ -14,7 +14,7 @@ from netkiln.plan.fusion import FUSIBLE, Fusion, fuse, is_weight
 from netkiln.plan.launch import Kernel, Launch
 from netkiln.plan.loops import loop_kernel
 from netkiln.plan.lowering import Claim, claim_for_cpu, lower
-from netkiln.plan.serial import LineKernel, Updates, combining_map
+from netkiln.plan.serial import LineKernel, Updates
 from netkiln.plan.target import Target
 from netkiln.plan.template import Scheduled, Settings, Template, flat_index
 from netkiln.plan.terms import Store, flatten, unflatten
@@ -107,7 +107,7 @@ def _scatter(node: Node, op: ir.Scatter, fusion: Fusion) -> tuple[Kernel, Tracer
     place = tracer.lookup(node, tracer.read(positions, (row.index,)), output.shape[0]) * column.extent + column.index
     element = tracer.read(updates, unflatten(flat_index((row, column)), updates.shape))
     if op.combiner != "set":
-        element = terms.Apply(dtype, combining_map(op.combiner, dtype), (terms.Load(dtype, 0, place), element))
+        element = terms.Apply(dtype, ir.combining_map(op.combiner, dtype), (terms.Load(dtype, 0, place), element))
     return Updates(row, column, Store(0, place, element)), tracer
 
 

@@ -93,9 +93,3 @@ class Updates(StoringKernel):
     @property
     def tasks(self) -> Dim:
         return dims.minimum(self.row.extent, 1)
-
-
-def combining_map(kind: str, dtype: DType) -> ir.Map:
-    if dtype == ir.BOOL:
-        return ir.Or() if kind in ("sum", "max") else ir.And()
-    return {"sum": ir.Add(), "prod": ir.Mul(), "max": ir.Max(), "min": ir.Min()}[kind]

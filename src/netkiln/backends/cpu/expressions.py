@@ -18,7 +18,6 @@ from netkiln.backends.cpu.values import ADDRESS, I64, U64, Int, Ptr, Ty, Val, jo
 from netkiln.ir import dims
 from netkiln.plan import terms
 from netkiln.plan.loops import SHORT_STRIDE, is_streaming
-from netkiln.plan.serial import combining_map
 from netkiln.plan.terms import Index, Scalar, Store, Term, Var
 
 _STEPS_PER_PARTIAL_SUM = 512
@@ -226,7 +225,7 @@ class Evaluator:
 
     def _reduce(self, term: terms.Reduced) -> Val:
         k, dtype = self.k, term.dtype
-        op, start = combining_map(term.kind, dtype), self.literal(ir.identity_of(term.kind, dtype), dtype)
+        op, start = ir.combining_map(term.kind, dtype), self.literal(ir.identity_of(term.kind, dtype), dtype)
         if not term.over:
             return scalar.apply_map(op, [dtype, dtype], [start, self.value(term.body)])
         *outer, last = term.over

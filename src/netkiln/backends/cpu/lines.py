@@ -9,7 +9,7 @@ from netkiln.backends.cpu import scalar
 from netkiln.backends.cpu.emit import Function
 from netkiln.backends.cpu.expressions import Evaluator
 from netkiln.backends.cpu.values import I64, Ptr, Val, least, select
-from netkiln.plan.serial import LineKernel, Selection, combining_map
+from netkiln.plan.serial import LineKernel, Selection
 from netkiln.plan.template import Scheduled
 
 _Precedes = Callable[[Val, Val], Val]
@@ -26,7 +26,7 @@ def emit_lines(e: Evaluator, kernel: LineKernel) -> None:
                 order[at] = at
             _merge_sort(k, _ordering(source, dtype, kernel.op.descending), order, spare, k.int(length))
             return
-        output, op = e.buffer(1, element) + line * length, combining_map(kernel.op.kind, dtype)
+        output, op = e.buffer(1, element) + line * length, ir.combining_map(kernel.op.kind, dtype)
         total = k.var(e.literal(ir.identity_of(kernel.op.kind, dtype), dtype))
         with k.loop(length) as at:
             total.set(scalar.apply_map(op, [dtype, dtype], [total.get(), scalar.decode(source[at], dtype)]))

@@ -13,7 +13,6 @@ from netkiln.backends.cuda import scalars
 from netkiln.backends.cuda.source import Writer, block_for
 from netkiln.ir import Dim, DType, dims
 from netkiln.plan import terms
-from netkiln.plan.serial import combining_map
 from netkiln.plan.terms import Index, Scalar, Store, Term, Var
 
 
@@ -128,7 +127,10 @@ class Tile(Writer):
 
     def _reduce(self, term: terms.Reduced) -> str:
         dtype, count = term.dtype, volume(term.over)
-        op, start = combining_map(term.kind, dtype), self.let(scalars.literal(ir.identity_of(term.kind, dtype), dtype))
+        op, start = (
+            ir.combining_map(term.kind, dtype),
+            self.let(scalars.literal(ir.identity_of(term.kind, dtype), dtype)),
+        )
         self.hoist(term.body, not term.may_be_empty)
         spreads = self.lanes is None and term.kind != "prod"
         total = self.let(f"tl.broadcast_to({start}, [{self.rows}, {lanes_for(count) if spreads else self.lanes or 1}])")

@@ -10,7 +10,7 @@ from netkiln.backends.cuda.expressions import Tile, lanes_for, load, volume
 from netkiln.backends.cuda.source import Routine, Writer, block_for
 from netkiln.ir import DType, dims
 from netkiln.plan.loops import Loops
-from netkiln.plan.serial import LineKernel, Updates, combining_map
+from netkiln.plan.serial import LineKernel, Updates
 from netkiln.plan.terms import Reduced, Var
 
 _TILE = 1024
@@ -66,7 +66,7 @@ def _write_prefix(w: Writer, kernel: LineKernel, op: ir.Prefix) -> Routine:
         place, mask = w.let(f"tl.program_id(0) * {length} + {at}"), w.let(f"{at} < {length}")
         x = w.let(scalars.decode(load(f"buffer0 + {place}", [mask]), dtype))
         own = w.let(scalars.decode(f"tl.cumsum({x}, 0)", dtype)) if lanes > 1 else x
-        running = scalars.apply_map(w, combining_map(op.kind, dtype), [dtype, dtype], [total, own])
+        running = scalars.apply_map(w, ir.combining_map(op.kind, dtype), [dtype, dtype], [total, own])
         w.line(f"tl.store(buffer1 + {place}, {scalars.encode(running, dtype)}, {mask})")
         w.line(
             f"{total} = {total} + {scalars.decode(f'tl.sum({x}, 0)', dtype)}" if lanes > 1 else f"{total} = {running}"

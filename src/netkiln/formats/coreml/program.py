@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.coreml import rows  # noqa: F401 (fills the table)
-from netkiln.formats.coreml.nesting import Nesting
+from netkiln.formats.coreml.nesting import block_limits
 from netkiln.formats.coreml.schema import OPSETS, Message
 from netkiln.formats.coreml.table import TABLE, Source, Values, reading
 from netkiln.formats.coreml.tensors import Constants, element_of
+from netkiln.formats.nesting import Nesting
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Scope:
         return replace(self, values=self.values.new_child(given)).run(block)
 
     def run(self, block: Message) -> list[ir.Value]:
-        with self.nesting.block(len(block.operations)):
+        with self.nesting.inside(len(block.operations)):
             for operation in block.operations:
                 with reading(ir.Origin(operation.outputs[0].name if operation.outputs else "", operation.type)):
                     self._read(operation)
@@ -87,7 +88,7 @@ def run_function(function: Message, constants: Constants, features: Mapping[str,
     kinds = [operation.type for operation in _operations(block)]
     if lacking := sorted(kind for kind in set(kinds) if TABLE.reader(kind, opset) is None):
         raise UnsupportedError(f"these operators are not supported: {', '.join(lacking)}")
-    scope = Scope(opset, constants, Nesting(len(kinds)), ChainMap(dict(features)))
+    scope = Scope(opset, constants, block_limits(len(kinds)), ChainMap(dict(features)))
     scope.values.update({x.name: _as_declared(scope.lookup(x.name), x.type) for x in function.inputs})
     scope.run(block)
     return scope.values

@@ -15,7 +15,7 @@ from netkiln import ir
 from netkiln.errors import ModelError, NotStaticError, UnsupportedError
 from netkiln.formats.tensorflow import protos
 from netkiln.formats.tensorflow_ops import OPERATORS
-from netkiln.formats.tensorflow_ops.calls import Calls
+from netkiln.formats.tensorflow_ops.calls import call_limits
 from netkiln.formats.tensorflow_ops.control import while_loop
 from netkiln.formats.tensorflow_ops.registry import Operator
 from netkiln.ir import Value
@@ -87,7 +87,7 @@ class _Reader:
     def __init__(self, graph: Any) -> None:
         self.graph, self.scopes = graph, dict[str, _Scope]()
         self.functions = {function.signature.name: function for function in graph.library.function}
-        self.calls = Calls(len(graph.node) + sum(len(function.node_def) for function in self.functions.values()))
+        self.calls = call_limits(len(graph.node) + sum(len(function.node_def) for function in self.functions.values()))
         self.placeholders = [node for node in graph.node if node.op in _PLACEHOLDERS]
         self.operators = {
             **OPERATORS,

@@ -9,7 +9,7 @@ from typing import Any
 
 from netkiln import files, ir
 from netkiln.errors import ModelError, NotStaticError, UnsupportedError
-from netkiln.formats.tensorflow_ops.calls import Calls
+from netkiln.formats.tensorflow_ops.calls import call_limits
 from netkiln.formats.tensorflow_ops.control import while_loop
 from netkiln.formats.tensorflow_ops.registry import Operator
 from netkiln.formats.tflite import tensors
@@ -63,7 +63,7 @@ def _named(graph: Any, indices: Any) -> dict[str, Any]:
 class _Reader:
     def __init__(self, content: memoryview) -> None:
         self.content, self.model = content, tensors.parse(content)
-        self.calls = Calls(sum(len(listed(graph.operators)) for graph in self.model.subgraphs))
+        self.calls = call_limits(sum(len(listed(graph.operators)) for graph in self.model.subgraphs))
         self.builtins = {**BUILTINS, "IF": Operator(self._if), "WHILE": Operator(self._while)}
 
     def _name(self, operator: Any) -> str:

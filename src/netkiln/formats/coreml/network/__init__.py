@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from netkiln import ir
 from netkiln.errors import UnsupportedError
 from netkiln.formats.coreml.features import is_image
-from netkiln.formats.coreml.nesting import Nesting
+from netkiln.formats.coreml.nesting import block_limits
 from netkiln.formats.coreml.network import image_layers, recurrent_layers, tensor_layers  # noqa: F401 (fill the table)
 from netkiln.formats.coreml.network.blobs import CONTROL, Blobs, kind_of, within
 from netkiln.formats.coreml.network.table import LAYERS, floats
@@ -24,7 +24,7 @@ def run_network(network: Message, description: Message, features: Mapping[str, V
     if lacking := sorted(set(kinds) - LAYERS.keys() - CONTROL):
         raise UnsupportedError(f"these layers are not supported: {', '.join(lacking)}")
     has_five_axes = enum_name(network, "arrayInputShapeMapping") == "RANK5_ARRAY_MAPPING"
-    blobs = Blobs(Nesting(len(kinds)), {})
+    blobs = Blobs(block_limits(len(kinds)), {})
     for feature in description.input:
         x = features[feature.name].astype(ir.F32)
         if is_image(feature):

@@ -8,10 +8,10 @@ from typing import NoReturn, TypeAlias
 
 from netkiln import ir
 from netkiln.errors import ModelError
-from netkiln.formats.coreml.nesting import Nesting
 from netkiln.formats.coreml.network.table import LAYERS
 from netkiln.formats.coreml.schema import Message
 from netkiln.formats.coreml.table import reading
+from netkiln.formats.nesting import Nesting
 from netkiln.ir import Value
 
 
@@ -62,7 +62,7 @@ class Blobs(dict[_Key, Value]):
         raise ModelError(f'"{key}" is not defined')
 
     def run(self, layers: _Layers) -> Blobs:
-        with self._nesting.block(len(layers)):
+        with self._nesting.inside(len(layers)):
             for done, layer in enumerate(layers, 1):
                 with reading(ir.Origin(layer.name, kind_of(layer))):
                     self._read(layer)

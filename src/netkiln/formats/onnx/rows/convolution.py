@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netkiln import ir
+from netkiln.formats.lowerings import convolution_with_pads_apart
 from netkiln.formats.onnx.emitter import Emitter
 from netkiln.formats.onnx.rows.shapes import flat_pads
 from netkiln.formats.onnx.table import Source, lowers, reads, writes
@@ -13,7 +14,7 @@ from netkiln.ir import Dim, Value
 from netkiln.ops import pooling
 from netkiln.ops.convolution import Conv, ConvTranspose, halves, same_pads, spans
 from netkiln.ops.reductions import ReduceL2, ReduceMean
-from netkiln.ops.shapes import Pads, along, outward, pad_or_crop
+from netkiln.ops.shapes import Pads, outward
 
 
 class Geometry(NamedTuple):
@@ -131,8 +132,8 @@ def write_conv(out: Emitter, op: Conv, *inputs: Value | None) -> str:
 
 
 @lowers(Conv)
-def pad_before_conv(op: Conv, x: Value, *weights: Value | None) -> Value | None:
-    return _unpadded(op)(ir.pad(x, op.pads), *weights) if op.symbols else None
+def pad_before_conv(op: Conv, x: Value, w: Value, bias: Value | None = None) -> Value | None:
+    return convolution_with_pads_apart(op, x, w, bias) if op.symbols else None
 
 
 def _has_plain_pads(op: ir.Op) -> bool:
@@ -153,10 +154,7 @@ def write_conv_transpose(out: Emitter, op: ConvTranspose, *inputs: Value | None)
 
 @lowers(ConvTranspose)
 def crop_after_conv_transpose(op: ConvTranspose, x: Value, w: Value, bias: Value | None = None) -> Value | None:
-    if _has_plain_pads(op):
-        return None
-    y = pad_or_crop(_unpadded(op)(x, w), tuple((-before, -after) for before, after in op.pads))
-    return y if bias is None else y + along(1, y.rank, bias)
+    return None if _has_plain_pads(op) else convolution_with_pads_apart(op, x, w, bias)
 
 
 @writes(pooling.MaxPool, pooling.MaxPoolIndices, when=lambda node: _has_plain_pads(node.op))

@@ -1,18 +1,17 @@
 """How ONNX spells the primitives that have no operator of their own there."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from netkiln import ir
+from netkiln.formats import lowerings
 from netkiln.formats.onnx.emitter import Emitter
 from netkiln.formats.onnx.table import lowers, writes
-from netkiln.ir import BOOL, F32, I32, I64, U64, Value, dims, where
+from netkiln.ir import BOOL, F32, I32, I64, U64, Value, where
 from netkiln.ir.op import computed_in
 
 _COMMON = (F32, ir.F64, I32, I64, U64, ir.STRING)
-_COMBINERS = {"sum": ir.Add(), "prod": ir.Mul(), "max": ir.Max(), "min": ir.Min()}
 
 
 def _common(x: Value) -> Value:
@@ -64,17 +63,10 @@ def write_iota(out: Emitter, op: ir.Iota) -> str:
     return out.op("Range", np.int64(0), out.scalar(op.size), np.int64(1))
 
 
-@lowers(ir.Expm1)
-def lower_expm1(op: ir.Expm1, x: Value) -> Value | None:
-    return None if x.dtype in ir.NARROW_FLOATS else ir.tanh(0.5 * x) * (ir.exp(x) + 1)
-
-
-@lowers(ir.Log1p)
-def lower_log1p(op: ir.Log1p, x: Value) -> Value | None:
-    if x.dtype in ir.NARROW_FLOATS:
-        return None
-    rounded = 1 + x
-    return where(ir.equal(rounded, 1) | ir.equal(x, math.inf), x, ir.log(rounded) * (x / (rounded - 1)))
+@lowers(ir.Expm1, ir.Log1p)
+def lower_function(op: ir.Op, x: Value) -> Value | None:
+    spelling = lowerings.expm1_by_tanh if isinstance(op, ir.Expm1) else lowerings.log1p_by_log
+    return None if x.dtype in ir.NARROW_FLOATS else spelling(op, x)
 
 
 @lowers(ir.Where)
@@ -116,11 +108,7 @@ def lower_integer_bitcast(op: ir.Bitcast, x: Value) -> Value | None:
     return x.astype(op.dtype) if {x.dtype, op.dtype} <= ir.INTEGERS else None
 
 
-@lowers(ir.Window)
-def lower_window(op: ir.Window, x: Value) -> Value:
-    axis = x.axis(op.axis)
-    places = ir.iota(op.count(x.shape[axis])).unsqueeze(1) * op.stride + ir.iota(op.size) * op.dilation
-    return ir.take(x, places, axis).moveaxis(axis + 1, -1)
+lowers(ir.Window)(lowerings.window_by_gathering)
 
 
 @lowers(ir.Contract)
@@ -128,20 +116,7 @@ def lower_contraction(op: ir.Contract, a: Value, b: Value) -> Value:
     if a.dtype in ir.dtypes.TINY_FLOATS or (a.dtype in ir.INTEGERS and a.dtype.itemsize < 4):  # MatMul lacks these
         wide = ir.I32 if a.dtype in ir.INTEGERS else ir.F32
         return op(a.astype(wide), b.astype(wide)).astype(a.dtype)
-    sizes = dict(zip(op.left + op.right, a.shape + b.shape, strict=True))
-    shared = [label for label in op.left if label in op.right]
-    batch, depth = ([label for label in shared if (label in op.result) == kept] for kept in (True, False))
-    rows, columns = ([x for x in own if x in op.result and x not in shared] for own in (op.left, op.right))
-
-    def matrices(x: Value, labels: Sequence[int], *groups: list[int]) -> Value:
-        order = [label for group in groups for label in group]
-        kept = [label for label in labels if label in order]
-        x = x.sum([axis for axis, label in enumerate(labels) if label not in order]).transpose(*map(kept.index, order))
-        return x.reshape(*(dims.product(sizes[label] for label in group) for group in groups))
-
-    product = matrices(a, op.left, batch, rows, depth) @ matrices(b, op.right, batch, depth, columns)
-    order = batch + rows + columns
-    return product.reshape(*(sizes[label] for label in order)).transpose(*map(order.index, op.result))
+    return lowerings.contraction_by_matrices(op, a, b)
 
 
 @writes(ir.Sort)
@@ -151,23 +126,14 @@ def write_sort(out: Emitter, op: ir.Sort, x: Value) -> str:
 
 @lowers(ir.Prefix)
 def lower_prefix(op: ir.Prefix, x: Value) -> Value | None:
-    if op.kind == "sum" or x.dtype not in _COMMON:
-        return None
-    rows = x.moveaxis(op.axis, 0)
-
-    def step(at: Value, total: Value) -> ir.Step:
-        total = _COMBINERS[op.kind](total, ir.take(rows, at))
-        return ir.Step([total], [total])
-
-    _, totals = ir.loop(rows.shape[0], [ir.full(rows.shape[1:], ir.identity_of(op.kind, x.dtype), x.dtype)], step)
-    return totals.moveaxis(0, op.axis)
+    return None if op.kind == "sum" or x.dtype not in _COMMON else lowerings.prefix_by_looping(op, x)
 
 
 @lowers(ir.Scatter)
 def lower_combining_scatter(op: ir.Scatter, x: Value, indices: Value, updates: Value) -> Value | None:
     if op.combiner == "set" or x.dtype not in _COMMON:
         return None
-    combine = _COMBINERS[op.combiner]
+    combine = ir.combining_map(op.combiner, x.dtype)
 
     def step(at: Value, rows: Value) -> ir.Step:
         place = ir.take(indices, at.reshape(1))
