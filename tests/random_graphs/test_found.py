@@ -72,3 +72,7 @@ def test_an_empty_output_of_more_axes_than_core_ml_has_keeps_its_shape(tmp_path)
     netkiln.save(trace(lambda x: ir.stack([x, x], -1), x=("n", 2, 0, 3, 1)), tmp_path / "model.mlpackage")
     y = netkiln.compile(tmp_path / "model.mlpackage").run({"x": np.zeros((4, 2, 0, 3, 1), np.float32)})["y0"]
     assert y.shape == (4, 2, 0, 3, 1, 2)
+
+
+def test_a_short_last_axis_after_an_empty_one_compiles():
+    assert_agrees(trace(ir.Window(2, 3, 2, 2), x=("n", 1, 4)), {"n": 19})

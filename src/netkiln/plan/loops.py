@@ -48,7 +48,7 @@ class Loops(StoringKernel):
     def interleaved(self) -> tuple[Var, ...]:
         """The last loops, if together they are so short that the one round them should fill the vectors."""
         count = next((n for n in (2, 1) if n < len(self.nest) and _is_short(_volume(self.nest[-n:]))), 0)
-        if not count or not self._only_maps:
+        if not count or _volume(self.nest) == 0 or not self._only_maps:
             return ()
         long, *short = own = self.nest[-count - 1 :]
         is_dense = all(self.store.index.stride(var) == _volume(own[at:]) for at, var in enumerate(own, 1))
