@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from support.pytorch import exported, normal
 from torch.utils._pytree import tree_leaves
-
 from torch_format.test_operators import CASES
 
 STORED = """arithmetic bags control_flow convolutions counting data-dependent_sizes fourier indexing norms pieces pools
