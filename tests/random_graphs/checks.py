@@ -14,7 +14,7 @@ import netkiln
 from netkiln import ir
 from netkiln.errors import InputError, UnsupportedError
 from netkiln.ops.random import Random
-from netkiln.ops.signal import Dft
+from netkiln.ops.signal import CosineWindow, Dft
 from netkiln.ops.strings import StringSplit
 from netkiln.reference import evaluate
 
@@ -129,7 +129,7 @@ def _is_open_in_onnx(op, *arrays):
 
 def _is_too_wide(op, *arrays):
     wide = (x.dtype == ir.F64 or (x.dtype in ir.INTEGERS and np.any(abs(x.astype(float)) >= 2**30)) for x in arrays)
-    return any(wide) or _casts_out_of_range(op, *arrays)
+    return any(wide) or isinstance(op, CosineWindow) or _casts_out_of_range(op, *arrays)
 
 
 _LOSSES = {"onnx": _is_rounded_in_onnx, "mlpackage": _is_too_wide}

@@ -10,6 +10,7 @@ import netkiln
 from netkiln import ir
 from netkiln.ops.attention import Attention
 from netkiln.ops.convolution import ConvTranspose
+from netkiln.reference import evaluate
 
 
 def test_a_long_chain_of_reshapes_compiles_at_once():
@@ -76,3 +77,7 @@ def test_an_empty_output_of_more_axes_than_core_ml_has_keeps_its_shape(tmp_path)
 
 def test_a_short_last_axis_after_an_empty_one_compiles():
     assert_agrees(trace(ir.Window(2, 3, 2, 2), x=("n", 1, 4)), {"n": 19})
+
+
+def test_the_reference_raises_minus_infinity_to_a_half_as_c_does():
+    assert evaluate(trace(lambda x: x**0.5, x=(2,)), {"x": np.float32([-np.inf, 4])})["y0"].tolist() == [np.inf, 2]

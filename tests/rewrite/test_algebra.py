@@ -53,6 +53,10 @@ def test_a_half_power_keeps_the_corners_of_pow(exponent):
     assert_computes(graph, lambda x: np.power(x, np.full(8, exponent)), x=AWKWARD)
 
 
+def test_two_negations_of_a_type_with_no_sign_give_nan():
+    assert_computes(unary("cast(-(-x), dtype=f32)", "f8e8m0[1]"), lambda x: [np.nan], x=[2])
+
+
 def test_integer_powers_wrap():
     assert_computes(unary("x ** 3", "u8[2]"), lambda x: [7**3 % 256, 200**3 % 256], x=[7, 200])
 

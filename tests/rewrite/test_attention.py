@@ -134,6 +134,12 @@ def test_heads_repeated_in_place_are_shared(repeat, shared):
     assert_computes(graph, expected(lambda s, bias, keep: s / 2, heads=lambda x: x[:, heads]))
 
 
+def test_empty_scores_may_be_reshaped_to_more_heads():
+    graph = rewritten("""graph(q: f32[1, 3, 0, 4], k: f32[1, 3, 4, 2], v: f32[1, 3, 2, 5], bias: f32[2]) -> y:
+        y = reshape(softmax(reshape(q @ k, shape=[1, 6, 0, 2]) + bias, axes=[3]), shape=[1, 3, 0, 2]) @ v""")
+    assert_computes(graph, lambda q, k, v, bias: np.zeros((1, 3, 0, 5)))
+
+
 def test_one_key_head_that_broadcasts_is_shared():
     graph = attend("q @ kt", key_heads=1)
     assert operators(graph) == ["attention"]

@@ -201,7 +201,7 @@ class Min(Binary):
 
 def _power(a: Array, b: Array) -> Any:
     if a.dtype in FLOATS:
-        return np.power(a.astype(F64), b.astype(F64))
+        return np.float_power(a.astype(F64), b.astype(F64))  # np.power takes a lone 0.5 as sqrt, which differs at -inf
     magnitude = np.power(a, np.where(b < 0, b & 1, b))
     return np.where((b < 0) & (np.abs(a) != 1), a.dtype.type(0), magnitude)
 

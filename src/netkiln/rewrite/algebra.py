@@ -6,7 +6,7 @@ import ml_dtypes
 
 from netkiln import ir
 from netkiln.ir import BOOL, FLOATS, INTEGERS, Broadcast, Cast, DType, Reduce, Reshape, Value, dims, sqrt
-from netkiln.ir.dtypes import TINY_FLOATS, limits
+from netkiln.ir.dtypes import BY_NAME, TINY_FLOATS, limits
 from netkiln.ops.activations import Relu
 from netkiln.ops.arithmetic import Reciprocal, Rsqrt
 from netkiln.ops.reductions import ReduceMean
@@ -17,8 +17,8 @@ _Arithmetic = ir.Add | ir.Sub | ir.Mul | ir.Div | ir.Pow
 
 
 @rule(lambda x: either(x * 1, x / 1, x**1, ir.Neg()(-x)))
-def drop_identity(x: Value) -> Value:
-    return x
+def drop_identity(x: Value) -> Value | None:
+    return None if x.dtype == BY_NAME["f8e8m0"] else x  # it has no sign, so a negation is NaN
 
 
 @rule(lambda x, combine, zero: combine(x, zero))

@@ -33,7 +33,10 @@ def _keeps_matrices(node: Node) -> bool:
     """Whether the node only changes the float type, or regroups the batch axes."""
     if isinstance(node.op, ir.Cast):
         return node.operands[0].dtype in ir.FLOATS
-    return isinstance(node.op, ir.Reshape) and node.operands[0].shape[-2:] == node.output.shape[-2:]
+    if not isinstance(node.op, ir.Reshape):
+        return False
+    matrix = node.output.shape[-2:]
+    return node.operands[0].shape[-2:] == matrix and 0 not in matrix  # the number of empty ones could change
 
 
 @dataclass
