@@ -101,8 +101,10 @@ def _meets(oracle, doubt):
 
 def _casts_out_of_range(op, *arrays):
     x, y = arrays[0], arrays[-1]
-    is_rounding = isinstance(op, ir.Cast) and x.dtype in ir.FLOATS and y.dtype in ir.INTEGERS
-    return is_rounding and np.any(np.trunc(x.astype(float)) != y.astype(float))
+    if not isinstance(op, ir.Cast) or x.dtype not in ir.FLOATS or y.dtype == ir.BOOL:
+        return False
+    before, after = x.astype(float), y.astype(float)
+    return np.any(np.trunc(before) != after if y.dtype in ir.INTEGERS else np.isnan(before) > np.isnan(after))
 
 
 def _is_rounded_in_onnx(op, *arrays):
