@@ -58,11 +58,13 @@ def norm_of_images(d):
 @move(1.5)
 def resize(d):
     x = d.image({ir.F32} if d.chance(0.8) else MAIN_FLOATS | {ir.U8})
+    if x.dtype != ir.U8:  # readers skip an axis that keeps its size, where a weight of 0 makes an infinity NaN
+        x = finite(x)
     axes = tuple(range(d.near(2, 1), min(x.rank, 4)))
     if d.chance(0.3):
-        scales = d.choices([1, 2, 3], k=len(axes))  # readers skip a scale of 1, whose weights of 0 make infinities NaN
+        scales = d.choices([1, 2, 3], k=len(axes))
         sizes = tuple(x.shape[axis] * scale for axis, scale in zip(axes, scales, strict=True))
-        return d.configured(Resize, axes, sizes, antialias=False)(finite(x), np.float32(scales))
+        return d.configured(Resize, axes, sizes, antialias=False)(x, np.float32(scales))
     sizes = tuple(d.choice([x.shape[axis] * 2, x.shape[axis] + 1, 3, 1]) for axis in axes)
     return d.configured(Resize, axes, sizes, antialias=d.chance(0.15))(x)
 
