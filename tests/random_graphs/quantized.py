@@ -42,7 +42,7 @@ def _layout(d, shape):
 
 def _stored(d, shape, dtype, floats=ir.F32):
     """Weights that are dequantised, or looked up in a table."""
-    if d.chance(0.1):
+    if d.chance(0.2):
         table = d.constant([16], floats)
         return ir.take(table, d.constant(shape, U4).astype(d.choice([ir.U8, ir.I32])))
     axis, block, sizes = _layout(d, shape)
@@ -84,7 +84,11 @@ def quantize_and_dequantize(d):
 def narrow_weights(d):
     dtype, floats = d.near(d.choice([ir.U8, ir.I8, U4, I4]), I2, d.dtype(TINY_FLOATS)), d.near(ir.F32, ir.F16, ir.F64)
     if d.chance(0.15):
-        return ir.take(_stored(d, [9, 10], dtype, floats), d.indices(d.shape(d.randrange(3)), 9), d.randrange(2))
+        return ir.take(
+            _stored(d, d.choice([[9, 10], [70, 40], [70, 40]]), dtype, floats),
+            d.indices(d.shape(d.randrange(3)), 9),
+            d.randrange(2),
+        )
     deep = [d.choice([1, 1, 2, *d.symbols]), d.choice([32, 40, 64, 96, 130]), *d.shape(d.choice([1, 1, 2]))]
     return _with_stored_weights(d, finite(d.shaped(deep, floats) if d.chance() else d.image({floats})), dtype)
 
