@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+from support.compiled import trace
 from support.single_nodes import Fixed
 from support.symbolic_nodes import check_symbolic, normal, run_symbolic, save_symbolic
 
 import netkiln
 from netkiln import ir
-from netkiln.ops.resize import scaled_size
+from netkiln.ops.resize import Resize, scaled_size
 
 COORDINATES = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 
@@ -66,3 +67,10 @@ def test_a_formula_agrees_with_the_float32_product():
         if formula.symbols == {size}:
             got = [ir.dims.substitute(formula, {size: int(n)}) for n in sizes[::7]]
             np.testing.assert_array_equal(got, np.floor(sizes[::7].astype(np.float32) * scale))
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_an_axis_that_keeps_its_size_keeps_its_infinities(mode):
+    x = np.float32([[1, np.inf, 3], [4, 5, -np.inf]])
+    graph = trace(lambda x: Resize((0, 1), (2, 3), mode)(x), x=(2, 3))
+    np.testing.assert_array_equal(netkiln.compile(graph).run({"x": x})["y0"], x)

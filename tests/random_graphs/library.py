@@ -58,8 +58,6 @@ def norm_of_images(d):
 @move(1.5)
 def resize(d):
     x = d.image({ir.F32} if d.chance(0.8) else MAIN_FLOATS | {ir.U8})
-    if x.dtype != ir.U8:  # readers skip an axis that keeps its size, where a weight of 0 makes an infinity NaN
-        x = finite(x)
     axes = tuple(range(d.near(2, 1), min(x.rank, 4)))
     if d.chance(0.3):
         scales = d.choices([1, 2, 3], k=len(axes))

@@ -90,6 +90,12 @@ class Resize(ir.Op):
                 position = _cropped_positions(old, new, bounds[0], bounds[1])
                 within = along(axis, x.rank, (position >= 0) & (position <= old - 1))
                 inside = within if inside is None else inside & within
+            elif (
+                new == old
+                and self.coordinates != "tf_half_pixel_for_nn"
+                and (scale is None or ir.scalar_of(scale) == 1)
+            ):
+                continue  # its weights of 0 would turn an infinity into NaN
             else:
                 position = self._positions(old, new, scale)
             y = self._resample(y, axis, position, ir.constant(new, ir.F64) / old if scale is None else scale)

@@ -26,7 +26,8 @@ _ROWS_PER_THREAD = 48
 _SLABS_IN_L2 = 16
 _TILES_WORTH_DECODING = 3
 _SHALLOW_STEPS = 64
-_SHORT_EPILOGUE = 8
+_SHORT_EPILOGUE = {ir.F32: 8, ir.I32: 24}
+"""Operations, by the type of the sums. Integer steps are four times as deep, so more of their products are shallow."""
 
 
 Sliding = Conv | IntegerConv | MaxPool | SumPool
@@ -153,7 +154,7 @@ class Product(Template, abstract=True):
             return False
         is_shallow = self.is_one_slab and dims.high(self.steps) * taps_of(self.rows) <= _SHALLOW_STEPS
         operations = sum(isinstance(term, Apply) for term in epilogue.walk())
-        return is_shallow and not self.tile.header_bytes and operations <= _SHORT_EPILOGUE
+        return is_shallow and not self.tile.header_bytes and operations <= _SHORT_EPILOGUE[self.total_dtype]
 
     @property
     def decoded_bytes(self) -> int:
