@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from support.downloads import as_download
 from support.onnx_text import model_bytes
 
 import netkiln
@@ -34,24 +35,18 @@ def model_in(folder, suffix):
     return path
 
 
-def replace_by_link(file, target):
-    target.parent.mkdir(exist_ok=True)
-    file.symlink_to(file.rename(target))
-
-
 @pytest.mark.parametrize("suffix", [*STORED, ".json", ".onnx"])
 def test_a_download_cache_whose_files_are_links_loads(suffix, tmp_path):
-    path = model_in(tmp_path / "snapshots/é", suffix)
+    path = model_in(tmp_path / "é", suffix)
     outputs = list(netkiln.load(path).outputs)
-    for at, file in enumerate(list(path.parent.iterdir())):
-        replace_by_link(file, tmp_path / f"blobs/{at}")
-    assert list(netkiln.load(path).outputs) == outputs
+    assert list(netkiln.load(as_download(path.parent, tmp_path) / path.name).outputs) == outputs
 
 
 @pytest.mark.parametrize("suffix", [".json", ".onnx"])
 def test_a_link_that_leaves_the_folder_is_refused(suffix, tmp_path):
     path = model_in(tmp_path / "model", suffix)
     (weights,) = set(path.parent.iterdir()) - {path}
-    replace_by_link(weights, tmp_path / "private/weights")
+    (tmp_path / "private").mkdir()
+    weights.symlink_to(weights.rename(tmp_path / "private/weights"))
     with pytest.raises(netkiln.Error, match="outside the folder"):
         netkiln.load(path)

@@ -11,6 +11,12 @@ MAX_RANK = 32
 MAX_ELEMENTS = 2**59
 """Their bytes can be counted in an int64."""
 
+MAX_SPARSE_ELEMENTS = 2**28
+"""A sparse tensor is made dense when it is read."""
+
+MAX_RESULTS = 2**16
+"""Of one node whose settings say how many it has, as a split's do."""
+
 MAX_BODY_DEPTH = 32
 
 MAX_LOOP_DEPTH = 8

@@ -72,7 +72,6 @@ def claim_attention(op: Attention, q: Value, k: Value, v: Value, *masks: Value, 
         return None
     k, v = (x.broadcast_to([batch, key_heads, keys, x.shape[-1]]) for x in (k, v))
     operands = [strided_view(x) for x in (q.reshape(batch, key_heads, sharing, queries, head_size), k, v)]
-    masks = tuple(mask for mask in masks if mask is not None)
     operands += [_mask_view(mask, batch, key_heads, sharing, queries, keys) for mask in masks]
     sources, views = zip(*operands, strict=True)
     sizes = (batch, key_heads, sharing, queries, keys, head_size, value_size)

@@ -39,30 +39,38 @@ def claim_conv(
 ) -> Value | None:
     if implementation not in (None, *IMPLEMENTATIONS):
         raise ModelError(f'a convolution is {" or ".join(IMPLEMENTATIONS)}, not "{implementation}"')
-    sizes, target = weight_sizes(w), settings.target
+    sizes = weight_sizes(w)
     if x.dtype != ir.F32 or sizes is None:
         return None
-    if implementation is None and _wastes_lanes(op, sizes, target):
-        return _with_taps_as_outputs(op, x, w, bias)
-    x, outputs = x.moveaxis(1, -1), sizes[0]
+    if implementation is None and _wastes_lanes(op, sizes, settings.target):
+        y = _with_taps_as_outputs(op, x, w)
+    else:
+        y = _by_best_template(op, x.moveaxis(1, -1), w, sizes, settings, implementation)
+    return (y if bias is None else y + bias).moveaxis(-1, 1)
+
+
+def _by_best_template(
+    op: Conv, x: Value, w: Value, sizes: Sequence[int], settings: Settings, implementation: str | None
+) -> Value:
+    """The source and the result are channels last."""
+    target, outputs = settings.target, sizes[0]
     forced, zero = implementation == "winograd", ir.constant(0, ir.F32)
     if not forced and (panels := compressed_panels(_by_group(w, op.groups), target)):
-        y = _convolve_with(op, x, panels, sizes[2:], zero, target)
-        return (y if bias is None else y + bias).moveaxis(-1, 1)
+        return _convolve_with(op, x, panels, sizes[2:], zero, target)
     arithmetic = FLOAT if sizes[1] == 1 else float_arithmetic(w, settings)
-    found = None
-    if forced or (implementation is None and (settings.precision == "fp32" or arithmetic == BF16_PAIRS)):
-        found = winograd.claim(op, x, w, target, arithmetic.group, forced)
-    if found is None and forced:
+    tries_winograd = forced or (implementation is None and (settings.precision == "fp32" or arithmetic == BF16_PAIRS))
+    if tries_winograd and (found := winograd.claim(op, x, w, target, arithmetic.group, forced)) is not None:
+        return found
+    if forced:
         raise UnsupportedError("Winograd needs one or two axes, one group, strides of 1 and a small window")
     multiplier = outputs // op.groups
-    if found is None and sizes[1] == 1 < op.groups and 2 * multiplier <= target.lanes:
+    if sizes[1] == 1 < op.groups and 2 * multiplier <= target.lanes:
         repeated = x[..., None].broadcast_to((*x.shape, multiplier)).reshape(*x.shape[:-1], outputs)
         found = channelwise("weigh", op, repeated, sizes[2:], zero, target, w.reshape(outputs, -1).transpose())
-    if found is None:
-        tile = choose_tile(target, multiplier, arithmetic)
-        found = convolve(op, x.astype(arithmetic.left), w, zero.astype(arithmetic.left), tile, target)
-    return (found if bias is None else found + bias).moveaxis(-1, 1)
+        if found is not None:
+            return found
+    tile = choose_tile(target, multiplier, arithmetic)
+    return convolve(op, x.astype(arithmetic.left), w, zero.astype(arithmetic.left), tile, target)
 
 
 def _wastes_lanes(op: Conv, sizes: Sequence[int], target: Target) -> bool:
@@ -71,15 +79,14 @@ def _wastes_lanes(op: Conv, sizes: Sequence[int], target: Target) -> bool:
     return is_plain and 2 * outputs <= target.lanes and math.prod(summed) >= _WORTH_SHIFTING
 
 
-def _with_taps_as_outputs(op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
-    """Each tap of the last axis makes output channels of its own, which are then shifted and added."""
+def _with_taps_as_outputs(op: Conv, x: Value, w: Value) -> Value:
+    """Each tap of the last axis makes channels of its own, which are shifted and added. The result has them last."""
     outputs, *summed, taps = map(int, w.shape)
     parts = op(x, w.moveaxis(-1, 0).reshape(taps * outputs, *summed, 1)).moveaxis(1, -1)
     step = op.dilations[-1]
     length = parts.shape[-2] - (taps - 1) * step
     shifted = (parts[..., at * step : at * step + length, at * outputs : (at + 1) * outputs] for at in range(taps))
-    y = functools.reduce(operator.add, shifted)
-    return (y if bias is None else y + bias).moveaxis(-1, 1)
+    return functools.reduce(operator.add, shifted)
 
 
 def _by_group(w: Value, groups: int) -> Value:

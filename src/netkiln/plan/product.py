@@ -153,8 +153,9 @@ class Product(Template, abstract=True):
         if not isinstance(self.columns, int) or (self.columns % self.tile.columns and not self.target.has_masks):
             return False
         is_shallow = self.is_one_slab and dims.high(self.steps) * taps_of(self.rows) <= _SHALLOW_STEPS
-        operations = sum(isinstance(term, Apply) for term in epilogue.walk())
-        return is_shallow and not self.tile.header_bytes and operations <= _SHORT_EPILOGUE[self.total_dtype]
+        if not is_shallow or self.tile.header_bytes:
+            return False
+        return sum(isinstance(term, Apply) for term in epilogue.walk()) <= _SHORT_EPILOGUE[self.total_dtype]
 
     @property
     def decoded_bytes(self) -> int:

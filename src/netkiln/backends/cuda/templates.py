@@ -96,7 +96,7 @@ def claim(node: ir.Node, precision: Precision) -> Value | None:
         case SumPool() as op:
             return _windows(op, operands[0], op.window, 0).sum(op.taps).moveaxis(-1, 1)
         case (Attention() as op) | GatedAttention(op):
-            return _attend(op, *node.inputs, precision=precision)
+            return _attend(op, *node.operands, precision=precision)
     return None
 
 
@@ -170,7 +170,7 @@ def _windows(op: Conv | MaxPool | SumPool, x: Value, window: Sequence[int], fill
     return x
 
 
-def _attend(op: Attention, q: Any, k: Any, v: Any, *masks: Any, precision: Precision) -> Value | None:
+def _attend(op: Attention, q: Any, k: Any, v: Any, *masks: Value, precision: Precision) -> Value | None:
     batch, heads, queries, head_size = q.shape
     _, key_heads, keys, value_size = v.shape
     sharing = dims.divide_exactly(heads, key_heads)
@@ -180,7 +180,7 @@ def _attend(op: Attention, q: Any, k: Any, v: Any, *masks: Any, precision: Preci
         return None
     operands = [strided_view(_unwidened(x)) for x in (q, k, v)]
     scores = [batch, heads, queries, keys]
-    operands += [strided_view(mask.broadcast_to(scores), contiguous=None) for mask in masks if mask is not None]
+    operands += [strided_view(mask.broadcast_to(scores), contiguous=None) for mask in masks]
     sources, views = zip(*operands, strict=True)
     sizes = (batch, heads, sharing, queries, keys, head_size, value_size)
     template = OnlineAttention(precision, op.replace(causal_offset=None), *sizes, views, op.causal_offset)

@@ -20,8 +20,6 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 OWN_FILE = ""
 """The location of data that was left inside the model's file."""
 
-_DENSE_LIMIT = 1 << 28  # the elements that a sparse tensor may claim
-
 
 def dtype_of(code: int) -> ir.DType:
     if code in DTYPES:
@@ -77,7 +75,7 @@ class Tensors:
 
     def _densified(self, tensor: onnx.SparseTensorProto) -> ir.Array:
         values, indices, shape = self.array(tensor.values), self.array(tensor.indices), tuple(tensor.dims)
-        if len(shape) > ir.limits.MAX_RANK or math.prod(filter(None, shape)) > _DENSE_LIMIT:
+        if len(shape) > ir.limits.MAX_RANK or math.prod(filter(None, shape)) > ir.limits.MAX_SPARSE_ELEMENTS:
             raise UnsupportedError(f'the sparse tensor "{tensor.values.name}" is too large: {list(shape)}')
         dense = np.full(shape, "", object) if values.dtype == ir.STRING else np.zeros(shape, values.dtype)
         try:

@@ -13,8 +13,6 @@ from netkiln.ops.activations import Clip
 from netkiln.ops.shapes import elements_of, sizes_in
 from netkiln.ops.spatial import ReverseSequence, Roll
 
-_MOST_OUTPUTS = 1 << 16
-
 operators(
     BroadcastArgs=lambda a, b: ir.dims_value(ir.broadcast_shapes(sizes_in(a), sizes_in(b)), a.dtype),
     BroadcastTo=lambda x, shape: x.broadcast_to(sizes_in(shape)),
@@ -86,7 +84,7 @@ def unpack(x: Value, *, num: int, axis: int = 0) -> Sequence[Value]:
 
 
 def _count(outputs: int) -> int:
-    if not 0 <= outputs <= _MOST_OUTPUTS:
+    if not 0 <= outputs <= ir.limits.MAX_RESULTS:
         raise ModelError(f"a node cannot have {outputs} outputs")
     return outputs
 

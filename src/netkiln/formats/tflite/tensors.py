@@ -15,7 +15,6 @@ from netkiln.formats import MISFITS
 from netkiln.ir import Array, Value
 from netkiln.ops.quantization import Dequantize, Quantize
 
-_DENSE_LIMIT = 1 << 28  # the elements that a sparse tensor may claim
 _TABLE_BYTES = 16
 _MOST_GROWTH = 4
 
@@ -101,7 +100,7 @@ def _unpacked(data: Array, bits: int, dtype: ir.DType) -> Array:
 
 def _densified(values: Array, shape: list[int], sparsity: Any) -> Array:
     """Each level of the traversal is dense, or has compressed rows. The levels beyond the rank run within a block."""
-    if math.prod(shape) > _DENSE_LIMIT:
+    if math.prod(shape) > ir.limits.MAX_SPARSE_ELEMENTS:
         raise UnsupportedError(f"a sparse tensor is too large: {shape}")
     order, blocked = listed(sparsity.traversalOrder), listed(sparsity.blockMap)
     # Every path ends at a value or at a compressed row, so the file bounds their number.

@@ -13,8 +13,6 @@ from netkiln.ops.spatial import Roll
 
 Order = tuple[int, ...] | None
 
-_MOST_RESULTS = 1 << 16
-
 
 def _flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     start, stop = axis_of(x, start_dim), axis_of(x, end_dim) + 1
@@ -30,7 +28,7 @@ def _expand(x: Value, size: Sequence[Dim], implicit: bool = False) -> Value:
 
 
 def _count(results: Dim) -> int:
-    if int(results) > _MOST_RESULTS:
+    if int(results) > ir.limits.MAX_RESULTS:
         raise UnsupportedError(f"a call cannot have {results} results")
     return int(results)
 
