@@ -11,11 +11,13 @@ import ml_dtypes
 import numpy as np
 
 from netkiln import ir
+from netkiln.ir.dtypes import working_type
 from netkiln.ops.activations import Sigmoid
 from netkiln.ops.convolution import Conv
 from netkiln.ops.quantization import Dequantize
 from netkiln.ops.ranking import TopK
 from netkiln.ops.resize import Resize
+from netkiln.ops.signal import Dft
 from random_graphs import sum_bounds
 from random_graphs.intervals import Interval, UndecidedError, rounded, with_error
 from random_graphs.map_bounds import IEEE_OPERATIONS, bound_map
@@ -36,6 +38,8 @@ class Allowance:
     """The absolute error of its sigmoid, tanh, erf and expm1."""
     resize_ulps: float = 0
     """Its error where an interpolation meets one element twice, and weighs it by two shares that add up to 1."""
+    fourier_ulps: float = 0
+    """The error of its fast Fourier transform, in which every bin meets all of the signal's magnitudes."""
 
 
 class _Bounding(ir.Builder):
@@ -86,6 +90,12 @@ class _Bounding(ir.Builder):
             self.intervals[results[0]] = with_error(
                 self.interval(results[0]), self.allowance.resize_ulps, inputs[0].dtype
             )
+        if self.allowance.fourier_ulps and isinstance(op, Dft):
+            signal, (low, high) = self.interval(inputs[0]).magnitude, self.interval(results[0])
+            unit = np.finfo(working_type(inputs[0].dtype)).eps
+            error = self.allowance.fourier_ulps * unit * signal.sum((op.axis, -1), keepdims=True)
+            error = np.where(np.isfinite(error), error, 0)
+            self.intervals[results[0]] = Interval(low - error, high + error)
         return results
 
     def _stored(self, interval, op, dtype):
@@ -124,6 +134,8 @@ class _Bounding(ir.Builder):
             raise UndecidedError("rounding decides a size")
         if isinstance(op, ir.And) and not y.rank and not is_exact:  # as a loop asks whether it goes on
             raise UndecidedError("rounding decides a condition")
+        if isinstance(op, ir.Scatter) and not inputs[-1].size:
+            return operands[0]
         if not nominal.size or (is_exact and not rounds) or (is_arithmetic and not all(x.size for x in inputs)):
             return Interval.exactly(nominal)
         match op:

@@ -32,7 +32,7 @@ _PEER_REFUSALS = (
     peer_errors.InvalidArgument,
     peer_errors.RuntimeException,
 )
-_PEER_ALLOWANCE = Allowance(sigmoid_error=3e-7, resize_ulps=2)
+_PEER_ALLOWANCE = Allowance(sigmoid_error=3e-7, resize_ulps=2, fourier_ulps=4)
 _UNDEFINED_ON_INTEGERS = (ir.Div, ir.Rem, ir.Pow, ir.ShiftLeft, ir.ShiftRight, ir.FloorDiv, ir.FloorMod)
 
 
@@ -182,11 +182,6 @@ def _may_saturate(op, *arrays):
     return isinstance(op, IntegerMatMul | IntegerConv | DynamicLstm) and any(x.dtype == ir.I8 for x in arrays[1:])
 
 
-def _is_chirp_transform(op, *arrays):
-    """ONNX Runtime computes a length that is no power of two as a convolution, so an exact zero comes out as 1e-7."""
-    return isinstance(op, Dft) and not (isinstance(op.length, int) and op.length.bit_count() == 1)
-
-
 def _is_too_wide(op, *arrays):
     wide = (x.dtype == ir.F64 or (x.dtype in ir.INTEGERS and np.any(abs(x.astype(float)) >= 2**30)) for x in arrays)
     return any(wide) or isinstance(op, CosineWindow) or _casts_out_of_range(op, *arrays)
@@ -201,8 +196,6 @@ def _run_peer(path, graph, oracles):
         return _skipped("onnxruntime", "the specification leaves the answer open")
     if any(_meets(oracle, _may_saturate) for oracle in oracles):
         return _skipped("onnxruntime", "its products with signed bytes saturate on CPUs without VNNI")
-    if any(_meets(oracle, _is_chirp_transform) for oracle in oracles):
-        return _skipped("onnxruntime", "its Fourier transform of such a length rounds by more than its terms")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1

@@ -17,6 +17,9 @@ from random_graphs.intervals import UndecidedError
 from random_graphs.oracle import objection_to
 
 _ERROR = 0.01
+_GROSS_ERROR = 0.5
+_LEAST_GROWTH = 10
+"""An error that is 50 times as large moves the outputs at least this much further, unless it cancels."""
 
 
 class _Saboteur:
@@ -24,6 +27,7 @@ class _Saboteur:
 
     def __init__(self, seed):
         self.random, self.seen, self.chosen = random.Random(seed), set(), None
+        self.error = _ERROR
 
     def pass_on(self, kernel, array):
         wide = array.astype(ir.F64)
@@ -34,7 +38,7 @@ class _Saboteur:
             self.seen.add(kernel)
             if kernel == self.chosen:
                 at, self.chosen = self.random.choice(places), None  # in a loop, only one iteration suffers
-                array.flat[at] = wrong.flat[at]
+                array.flat[at] = ir.dtypes.convert(wide * (1 + self.error), array.dtype).flat[at]
         return array
 
 
@@ -68,8 +72,20 @@ def _differ(clean, spoiled):
     return any(x.dtype != ir.STRING and x.tobytes() != spoiled[name].tobytes() for name, x in clean.items())
 
 
+def _distance(clean, spoiled):
+    """The most that any element has moved."""
+    numbers = [(x.astype(ir.F64), spoiled[name].astype(ir.F64)) for name, x in clean.items() if x.dtype != ir.STRING]
+    if any(x.shape != y.shape or (np.isfinite(x) != np.isfinite(y)).any() for x, y in numbers):
+        return np.inf
+    return max(np.abs(x - y)[np.isfinite(x)].max(initial=0) for x, y in numbers)
+
+
 def injected(case):
-    """Counts the graph as reached if the error changes any bit of an output, and then as caught or missed."""
+    """Counts the graph as reached if the error changes an output, and then as caught or missed.
+
+    An error may cancel, as one in the peak that a softmax subtracts does. The outputs then differ only in how they are
+    rounded, so they are right, and the error has not reached them.
+    """
     if case.layers:
         case.state, runs = {}, dict.fromkeys(range(len(case.runs)))
     elif not (runs := {at: oracle for at, oracle in enumerate(case.oracles) if oracle.outputs is not None}):
@@ -84,12 +100,11 @@ def injected(case):
         clean = {at: model.run(case.runs[at]) for at in runs}
         if not saboteur.seen:
             return Counter(["no kernel gives a float that 1% changes"])
-        kernel, is_reached = saboteur.random.choice(sorted(saboteur.seen)), False
+        kernel, outcome = saboteur.random.choice(sorted(saboteur.seen)), ["not reached"]
         for at, oracle in runs.items():
-            saboteur.chosen = kernel
+            saboteur.chosen, saboteur.error, draws = kernel, _ERROR, saboteur.random.getstate()
             if not _differ(clean[at], outputs := model.run(case.runs[at])):
                 continue
-            is_reached = True
             with suppress(UndecidedError):
                 if oracle:
                     objection = oracle.objection(outputs)
@@ -97,4 +112,10 @@ def injected(case):
                     objection = objection_to(outputs, bound_outputs(case.graph, case.runs[at], allowance, outputs))
                 if objection:
                     return Counter(["reached", "caught"])
-    return Counter(["reached", "missed"] if is_reached else ["not reached"])
+            saboteur.chosen, saboteur.error = kernel, _GROSS_ERROR
+            saboteur.random.setstate(draws)  # so that it picks the same element
+            if _distance(clean[at], model.run(case.runs[at])) >= _LEAST_GROWTH * _distance(clean[at], outputs):
+                outcome = ["reached", "missed"]
+            elif "missed" not in outcome:
+                outcome = ["cancelled"]
+    return Counter(outcome)

@@ -78,6 +78,15 @@ def test_a_half_float_must_be_rounded_at_each_step():
     assert not accepts(lambda x: x + 1 - 2047, x, [2])
 
 
+def test_a_scatter_of_nothing_keeps_the_bounds_of_its_data():
+    def scatter(x):
+        return ir.Scatter("max")(x / 3, np.zeros(0, np.int64), x[:0])
+
+    third = np.float32(1 / 3)
+    assert accepts(scatter, [1], [np.nextafter(third, np.float32(0))])
+    assert not accepts(scatter, [1], [third * 1.001])
+
+
 def test_a_size_that_rounding_decides_is_not_judged():
     with pytest.raises(UndecidedError):
         accepts(lambda x: ir.iota(ir.size_of(ir.exp(ir.log(x)))), [3], [0, 1, 2])
