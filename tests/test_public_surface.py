@@ -16,7 +16,7 @@ import netkiln.backend
 import netkiln.litert
 import netkiln.onnxruntime
 from netkiln import build, formats, ir, plugins
-from netkiln.backends.cpu.c_interface import Result
+from netkiln.backends.cpu.runtime.c_interface import Result
 from netkiln.cli import COMMANDS, app
 from netkiln.quantize import quantize, simulate
 

@@ -1,4 +1,4 @@
-"""Fits the elementary functions' polynomials, and writes backends/cpu/scalar/coefficients.py.
+"""Fits the elementary functions' polynomials, and writes backends/cpu/llvm/scalar/coefficients.py.
 
 Run `python tools/fit_polynomials.py`; it prints each fit's greatest error.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from mpmath import mp, mpf
 
-OUTPUT = Path(__file__).parent.parent / "src/netkiln/backends/cpu/scalar/coefficients.py"
+OUTPUT = Path(__file__).parent.parent / "src/netkiln/backends/cpu/llvm/scalar/coefficients.py"
 POINTS, ROUNDS = 96, 24
 mp.dps = 80
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, overload
 
 from netkiln import formats
-from netkiln.backends.cpu.program import MOST_THREADS
+from netkiln.backends.cpu.runtime.program import MOST_THREADS
 from netkiln.errors import InputError, UnsupportedError, in_file
 from netkiln.files import PathLike
 from netkiln.runtime.builds import Options, Precision

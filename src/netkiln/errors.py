@@ -58,6 +58,11 @@ class Fault(NamedTuple):
     node: str | None = None
     assumed: bool = False
 
+    @staticmethod
+    def at(node: object, message: str, assumed: bool = False) -> "Fault":
+        """`node` is the source model's, or None."""
+        return Fault(message, None if node is None else str(node), assumed)
+
     def error(self, first: int, second: int) -> InputError:
         cause = self.message.replace("{0}", str(first)).replace("{1}", str(second))
         return (AssumptionError if self.assumed else InputError)(cause, node=self.node)

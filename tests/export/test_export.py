@@ -11,16 +11,16 @@ from support.compiled import random_array, random_inputs, trace
 
 import netkiln
 from netkiln import ir
-from netkiln.backends.cpu.driver import kernels_of
-from netkiln.backends.cpu.interpreter import emit_interpreter
-from netkiln.backends.cpu.machine import compile_module, host_target
+from netkiln.backends.cpu.runtime.driver import kernels_of
+from netkiln.backends.cpu.runtime.interpreter import emit_interpreter
+from netkiln.backends.cpu.llvm.machine import compile_module, host_target
 from netkiln.ops.activations import Gelu
 from netkiln.ops.attention import Attention
 from netkiln.ops.convolution import Conv
 from netkiln.ops.normalization import LayerNorm
 from netkiln.ops.pooling import MaxPool
 from netkiln.ops.quantization import BlockMatMul, IntegerMatMul
-from netkiln.plan.planner import plan
+from netkiln.backends.cpu.planning import plan
 from netkiln.reference import evaluate
 from netkiln.runtime.compiler import kernel_module
 from netkiln.runtime.export.targets import TARGETS

@@ -17,7 +17,7 @@ from support.processes import output_of, start_python
 
 import netkiln
 from netkiln import ir
-from netkiln.backends.cpu.host import host_features
+from netkiln.backends.cpu.llvm.host import host_features
 from netkiln.runtime.export import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is left out")

@@ -8,10 +8,10 @@ from support.onnx_cases import ENGINES
 from support.single_nodes import Fixed, assert_matches, check_node, on_both_engines, save_node
 
 import netkiln
-from netkiln.backends.cpu.driver import kernels_of
-from netkiln.backends.cpu.machine import host_target
+from netkiln.backends.cpu.runtime.driver import kernels_of
+from netkiln.backends.cpu.llvm.machine import host_target
 from netkiln.errors import ModelError, UnsupportedError
-from netkiln.plan.planner import plan
+from netkiln.backends.cpu.planning import plan
 
 EXPERTS, WIDTH, INNER, TOKENS = 5, 128, 64, 7
 SWIGLU = {

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field
 
 from netkiln import ir
-from netkiln.plan.target import FAMILIES
+from netkiln.backends.cpu.target import FAMILIES
 from random_graphs import classical, layers, library, primitives, quantized, recurrences, spellings  # noqa: F401
 from random_graphs.drawing import MOVES, Drawing, random_array
 from random_graphs.oracle import Oracle

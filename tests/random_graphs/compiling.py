@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from unittest import mock
 
 import netkiln
-from netkiln.backends.cpu.machine import host_target
+from netkiln.backends.cpu.llvm.machine import host_target
 from netkiln.runtime import compiler
 
 _FINE_DIVISION = {

@@ -7,7 +7,7 @@ from support.rewriting import normal
 
 import netkiln
 from netkiln import ir
-from netkiln.backends.cpu.machine import host_target
+from netkiln.backends.cpu.llvm.machine import host_target
 from netkiln.errors import InputError
 from netkiln.ops.activations import Relu
 from netkiln.ops.convolution import Conv
@@ -15,7 +15,7 @@ from netkiln.ops.indexing import NonZero, ScatterND
 from netkiln.ops.normalization import LayerNorm
 from netkiln.ops.sequences import SequenceConcat, SequenceInsert
 from netkiln.plan.launch import Launch
-from netkiln.plan.planner import plan
+from netkiln.backends.cpu.planning import plan
 from netkiln.quantize import quantize
 from netkiln.reference import evaluate
 from netkiln.rewrite import firings, rewrite

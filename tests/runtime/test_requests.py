@@ -125,7 +125,7 @@ def test_ctrl_c_stops_a_long_run_that_has_no_loop():
             model.run({"x": large, "at": 0})
         except KeyboardInterrupt:
             (workspace,) = next(iter(model._variants.values()))._idle
-            position = workspace.frame[netkiln.backends.cpu.program.Slot.POSITION]
+            position = workspace.frame[netkiln.backends.cpu.runtime.program.Slot.POSITION]
             print(position < len(workspace.program.table) // 16, model.run({"x": small, "at": 0})["output"])
     """)
     assert process.stdout.readline() == "[0. 0.]\n"

@@ -11,7 +11,7 @@ import pytest
 from support.lanes import HOST, SETUPS, Job, all_pairs, corners, map_job, random_bits, run, run_map
 
 from netkiln import ir
-from netkiln.backends.cpu import scalar
+from netkiln.backends.cpu.llvm import scalar
 from netkiln.ir.dtypes import NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -7,10 +7,10 @@ import pytest
 from support.lanes import SETUPS, Job, all_pairs, corners, map_job, module_of, random_bits, run, run_map
 
 from netkiln import ir
-from netkiln.backends.cpu import scalar
-from netkiln.backends.cpu.machine import assembly, compile_module
+from netkiln.backends.cpu.llvm import scalar
+from netkiln.backends.cpu.llvm.machine import assembly, compile_module
 from netkiln.ir.dtypes import BY_NAME, NAMES, bit_width
-from netkiln.plan.target import Target
+from netkiln.backends.cpu.target import Target
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

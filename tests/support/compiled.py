@@ -4,9 +4,9 @@ import numpy as np
 
 import netkiln
 from netkiln import ir
-from netkiln.backends.cpu.machine import host_target
+from netkiln.backends.cpu.llvm.machine import host_target
 from netkiln.plan.launch import Launch
-from netkiln.plan.planner import plan
+from netkiln.backends.cpu.planning import plan
 from netkiln.reference import evaluate
 from netkiln.rewrite import rewrite
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from netkiln import ir
-from netkiln.backends.cpu import scalar
-from netkiln.backends.cpu.emit import Module
-from netkiln.backends.cpu.link import link
-from netkiln.backends.cpu.machine import compile_module, host_target
-from netkiln.backends.cpu.values import ADDRESS, I64, Ptr
+from netkiln.backends.cpu.llvm import scalar
+from netkiln.backends.cpu.llvm.emit import Module
+from netkiln.backends.cpu.llvm.link import link
+from netkiln.backends.cpu.llvm.machine import compile_module, host_target
+from netkiln.backends.cpu.llvm.values import ADDRESS, I64, Ptr
 
 HOST = host_target()
 _ON_X86 = HOST.triple.startswith("x86_64")

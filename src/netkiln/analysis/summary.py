@@ -1,20 +1,20 @@
 """What a model holds, and what each stage of the compiler makes of it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from netkiln import formats, ir
 from netkiln.analysis.seeded import choose_sizes
-from netkiln.backends.cpu.driver import kernels_of
-from netkiln.backends.cpu.machine import assembly
+from netkiln.backends.cpu.kernels import Kernels
+from netkiln.backends.cpu.llvm.machine import assembly
 from netkiln.errors import UnsupportedError
 from netkiln.files import skimming
-from netkiln.plan.launch import THREADS, Invocation, Launch
+from netkiln.plan.launch import Batches, Launch, launch_of, members_of
 from netkiln.runtime.builds import Options, Variant
-from netkiln.runtime.compiler import Compiler, kernel_module
+from netkiln.runtime.compiler import Compiler, kernels_for
 from netkiln.runtime.variants import prepare
 
 Stage = Literal["graph", "rewritten", "primitives", "kernels", "assembly"]
@@ -32,7 +32,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Work:
-    """Loops count once, and branches both."""
+    """Loops count once, and branches both. A chain is one launch."""
 
     launches: int
     flops: int | None
@@ -67,11 +67,11 @@ def stored_operators(path: Path) -> Counter[str]:
 
 def count_work(graph: ir.Graph, options: Options) -> Work:
     with Compiler(options, graph.name) as compiler:
-        invocations = [invocation for _, invocation in _invocations(compiler.plan(_rewritten(graph, options)))]
+        launches = _launches(compiler.plan(_rewritten(graph, options)))
     sizes = choose_sizes(graph, dict(options.dims), {})
-    flops = ir.dims.substitute(sum(invocation.kernel.flops for invocation in invocations), {**sizes, THREADS: 1})
+    flops = ir.dims.substitute(sum(launch.kernel.flops for launch in launches), sizes)
     named: Mapping[str, int] = {str(symbol): int(size) for symbol, size in sizes.items()}
-    return Work(len(invocations), flops if isinstance(flops, int) else None, dict(sorted(named.items())))
+    return Work(len(launches), flops if isinstance(flops, int) else None, dict(sorted(named.items())))
 
 
 def listing(graph: ir.Graph, options: Options, stage: Stage) -> str:
@@ -81,18 +81,25 @@ def listing(graph: ir.Graph, options: Options, stage: Stage) -> str:
         graph = _rewritten(graph, options)
         if stage in ("rewritten", "primitives"):
             return str(graph if stage == "rewritten" else ir.expand(graph))
-        kernels = kernels_of(planned := compiler.plan(graph))
+        planned = compiler.plan(graph)
+        kernels = kernels_for(planned, compiler.target)
         if stage == "assembly":
-            return assembly(kernel_module(kernels, compiler.target))
-    numbers = {kernel: number for number, kernel in enumerate(kernels)}
-    return "\n".join(_launch_line(node, each, numbers[each.kernel]) for node, each in _invocations(planned))
+            return assembly(kernels.finish())
+    return "\n".join(_launch_lines(planned.walk(), kernels, indent=""))
 
 
-def _launch_line(node: ir.Node, invocation: Invocation, number: int) -> str:
-    assert isinstance(node.op, Launch)
-    inputs, outputs = (", ".join(str(x.type) for x in values) for values in (node.operands, node.outputs))
-    names = ", ".join(dict.fromkeys(origin.name for origin in node.op.origins))
-    return f"kernel{number} {invocation.kernel.kind}({inputs}) -> {outputs}  # {names}"
+def _launch_lines(nodes: Iterable[ir.Node], kernels: Kernels, indent: str) -> Iterator[str]:
+    """A line for each launch. Those that run inside another stand beneath it."""
+    for node in nodes:
+        if isinstance(node.op, Batches):
+            yield f"{indent}for a few of the {node.op.samples} samples at a time:"
+        elif isinstance(node.op, Launch):
+            number = kernels.number(kernels.routine(node.op.kernel).function)
+            inputs, outputs = (", ".join(str(x.type) for x in values) for values in (node.operands, node.outputs))
+            names = "" if node.op.members else ", ".join(dict.fromkeys(origin.name for origin in node.op.origins))
+            ending = ":" if node.op.members else f"  # {names}"
+            yield f"{indent}kernel{number} {node.op.kernel.kind}({inputs}) -> {outputs}{ending}"
+        yield from _launch_lines(members_of(node), kernels, indent + "    ")
 
 
 def _rewritten(graph: ir.Graph, options: Options) -> ir.Graph:
@@ -102,5 +109,6 @@ def _rewritten(graph: ir.Graph, options: Options) -> ir.Graph:
     return prepared
 
 
-def _invocations(planned: ir.Graph) -> Iterator[tuple[ir.Node, Invocation]]:
-    return ((node, each) for node in planned.walk() if isinstance(node.op, Launch) for each in node.op.invocations)
+def _launches(planned: ir.Graph) -> list[Launch]:
+    groups = (node.op.members if isinstance(node.op, Batches) else [node] for node in planned.walk())
+    return [launch_of(node) for group in groups for node in group if isinstance(node.op, Launch)]

@@ -1,1 +1,4 @@
-"""Decides fusion, layouts and tiling, and yields kernels as plain data."""
+"""Decides what is computed together and what is stored, and yields kernels as plain data. It knows no device.
+
+docs/architecture.md has a glossary of the words used here and in the back ends.
+"""

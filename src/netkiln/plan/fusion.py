@@ -1,40 +1,51 @@
-"""Chooses which values are stored in memory. Each of the rest is computed inside the kernel that uses it."""
+"""Chooses which values are stored in memory. Each stored value gets a kernel, and the rest are computed inside those.
+
+Storing costs a write and a read. Computing a value inside its readers costs nothing, as long as each element is still
+computed only once. So the graph is walked from its outputs back, noting for each value how kernels read it, and a value
+is stored if it is read in two different ways, or if one way meets an element repeatedly. Nodes that only move elements,
+such as transposes and pads, are the exception: they become index arithmetic, however often they are read.
+
+Reductions along rows get special care, so that a layer norm is one kernel. In
+
+    centred = x - mean(x);  y = centred / sqrt(mean(centred * centred))
+
+`centred` has two readers, and each mean is broadcast along a row. But y's kernel works a row at a time: it finds each
+mean once for the row, and goes over the row again while that is in cache. All such reads count as one and the same way,
+which is called *lined up* with the kernel's rows.
+"""
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from netkiln import ir
 from netkiln.ir import Node, Value, dims
-from netkiln.plan.template import Template
+from netkiln.plan.epilogues import MAX_DEPTH, choose_epilogues
 from netkiln.plan.views import VIEWS, is_alias
 
-MAX_DEPTH = 40
-"""The longest chain of nodes in one kernel, which bounds both the code's size and the tracer's recursion."""
-
-_MAX_FUSED_PARTS = 4
+_MOST_FUSED_PARTS = 4
+"""A Concat inside a kernel tests, for each vector, which part it lies in."""
 _MAX_CONSTANT_GROWTH = 4
 _FREE = (*VIEWS, ir.Pad, ir.Iota, ir.Dims)
+"""These compute nothing but indices."""
 FUSIBLE = (*_FREE, ir.Map, ir.Reduce, ir.Gather, ir.Concat)
-
-
-class _Use(NamedTuple):
-    """How the kernel that stores `root` reads a value. Uses that are equal read the same elements."""
-
-    root: Value
-    path: tuple[tuple[Node, int], ...] = ()
-    """The nodes that moved elements on the way. With none, the value lines up with the root's rows."""
-    repeats: bool = False
 
 
 @dataclass
 class Fusion:
     stored: set[Value] = field(default_factory=set)
-    epilogues: dict[Value, Node] = field(default_factory=dict)
-    """The template node whose kernel goes on to compute and store each of these values."""
+    templates: dict[Value, Node] = field(default_factory=dict)
+    """For each stored value that a template gives, by itself or through its epilogue, that template's node."""
+    aliases: dict[Value, Value] = field(default_factory=dict)
+    """For each stored value that is only another shape of an earlier one, and so needs no kernel, that earlier one."""
+
+    def root(self, value: Value) -> Value:
+        """The value whose kernel fills this one's memory."""
+        while value in self.aliases:
+            value = self.aliases[value]
+        return value
 
 
 def is_weight(value: Value) -> bool:
@@ -47,112 +58,136 @@ def is_weight(value: Value) -> bool:
 
 
 def fuse(graph: ir.Graph) -> Fusion:
-    fusion = Fusion({*graph.inputs.values(), *graph.outputs.values()})
-    absorbed = _choose_epilogues(graph, fusion)
-    uses: defaultdict[Value, dict[_Use, int]] = defaultdict(dict)
-    rows: dict[Value, ir.Shape] = {}
-    loops: defaultdict[Value, set[Value]] = defaultdict(set)  # the roots and reductions whose loops compute a value
-    for node in reversed(graph.nodes):
+    fuser = _Fuser(graph)
+    for node in reversed(graph.nodes):  # so that all of a value's readers come before it
+        fuser.visit(node)
+    return fuser.fusion
+
+
+class _Way(NamedTuple):
+    """A way in which one kernel reads a value. Equal ways read the same elements at the same time."""
+
+    result: Value
+    """The stored value that the kernel computes."""
+    moves: tuple[tuple[Node, int], ...] = ()
+    """The nodes, each with an operand's position, that changed the indices on the way. With none, it is lined up."""
+    repeats: bool = False
+    """Whether it may read one element many times, as a broadcast or a window does."""
+
+
+@dataclass
+class _Reading:
+    """All that is known of how one value is read."""
+
+    depths: dict[_Way, int] = field(default_factory=dict)
+    """For each way, the longest run of nodes from the value to the kernel's result."""
+    passes: set[Value] = field(default_factory=set)
+    """The results and the reductions whose loops would compute the value. Only whether there are several matters."""
+
+
+class _Fuser:
+    def __init__(self, graph: ir.Graph) -> None:
+        self.fusion = Fusion({*graph.inputs.values(), *graph.outputs.values()})
+        self._inside_templates: set[Node] = set()
+        """The templates and the nodes of epilogues whose outputs only ever exist in registers."""
+        for run in choose_epilogues(graph):
+            self.fusion.templates[run[-1].output] = run[0]
+            self.fusion.stored.add(run[-1].output)
+            self._inside_templates.update(run[:-1])
+        self._readings: defaultdict[Value, _Reading] = defaultdict(_Reading)
+        self._row_shapes: dict[Value, ir.Shape] = {}
+        """For each result, the outer axes that number its kernel's rows, once a reduction has settled them."""
+
+    def visit(self, node: Node) -> None:
+        """Decides whether the node's output is stored, and notes how its operands are then read."""
+        stored = self.fusion.stored
         if node.outputs and all(map(is_weight, node.outputs)):
-            fusion.stored.update(node.outputs)
-            continue
-        if not isinstance(node.op, FUSIBLE):
-            fusion.stored.update(node.operands, () if node in absorbed else node.outputs)
-            continue
+            stored.update(node.outputs)
+            return
+        if not isinstance(node.op, FUSIBLE):  # templates, branches and the like find their operands in memory
+            stored.update(node.operands)
+            if node not in self._inside_templates:
+                stored.update(node.outputs)
+            return
+
         value = node.output
-        own, within = uses.pop(value, {}), loops.pop(value, set())
-        if value not in fusion.stored and node not in absorbed and not _inlines(node, own, len(within)):
-            fusion.stored.add(value)
-        if value in fusion.stored:
-            if is_alias(node) and value not in fusion.epilogues:
-                fusion.stored.add(node.operands[0])
-                continue
-            # An epilogue runs on tiles, so nothing in it lines up with rows.
-            own = {_Use(value, ((node, -1),) * (value in fusion.epilogues)): 0}
+        reading = self._readings.pop(value, None) or _Reading()
+        if value not in stored and node not in self._inside_templates and not _is_better_inlined(node, reading):
+            stored.add(value)
+        if value in self.fusion.templates:
+            # An epilogue runs on tiles, not on whole rows. A move that no operand has keeps it from being lined up.
+            reading = _Reading({_Way(value, ((node, -1),)): 0}, {value})
+        elif value in stored and is_alias(node):
+            self.fusion.aliases[value] = node.operands[0]
+            stored.add(node.operands[0])
+            return
+        elif value in stored:
+            reading = _Reading({_Way(value): 0}, {value})
+        self._note_operands(node, reading)
+
+    def _note_operands(self, node: Node, reading: _Reading) -> None:
+        # Two of anything already rule out inlining, so no more are passed on, and the walk stays linear.
+        passes = {node.output} if isinstance(node.op, ir.Reduce) else set(list(reading.passes)[:2])
+        ways = list(reading.depths.items())[:2]
         for operand in node.operands:
-            loops[operand] |= {value} if value in fusion.stored or isinstance(node.op, ir.Reduce) else within
-        for use, depth in list(own.items())[:2]:
+            self._readings[operand].passes |= passes
+        for way, depth in ways:
             for position, operand in enumerate(node.operands):
-                passed = _passed_on(use, node, position, rows)
-                uses[operand][passed] = max(depth + 1, uses[operand].get(passed, 0))
-    return fusion
+                onward, depths = self._way_to_operand(way, node, position), self._readings[operand].depths
+                depths[onward] = max(depth + 1, depths.get(onward, 0))
+
+    def _way_to_operand(self, way: _Way, node: Node, position: int) -> _Way:
+        """How a kernel that computes the node's output in this way reads one of its operands."""
+        op, operand = node.op, node.inputs[position]
+        assert operand is not None
+        if not way.moves and self._stays_lined_up(way.result, node, operand):
+            return way
+        if isinstance(op, ir.Map) and operand.shape == node.output.shape:
+            return way
+        spreads = isinstance(op, ir.Map | ir.Broadcast | ir.Window | ir.Gather) and operand.size != node.output.size
+        is_table_or_fill = (type(op), position) in ((ir.Gather, 0), (ir.Pad, 1))
+        return _Way(way.result, (*way.moves, (node, position)), way.repeats or spreads or is_table_or_fill)
+
+    def _stays_lined_up(self, result: Value, node: Node, operand: Value) -> bool:
+        """Whether an operand of a lined-up node has the result's whole rows, or else one number for each row."""
+        op, whole, own = node.op, _without_trailing_ones(result.shape), _without_trailing_ones(operand.shape)
+        if isinstance(op, ir.Reduce):
+            last_axes = tuple(range(operand.rank - len(op.axes), operand.rank))
+            return operand.axes(op.axes) == last_axes and own == whole
+        if isinstance(op, ir.Reshape):
+            keeps_axes = own == _without_trailing_ones(node.output.shape)
+        else:
+            keeps_axes = isinstance(op, ir.Map) and operand.rank == node.output.rank
+        if not keeps_axes or own == whole:
+            return keeps_axes
+        has_outer_axes = bool(own) and own == whole[: len(own)]
+        # A kernel has one idea of what a row is, and the first operand with a number for each row settles it.
+        return has_outer_axes and self._row_shapes.setdefault(result, own) == own
 
 
-def _inlines(node: Node, uses: dict[_Use, int], loops: int) -> bool:
-    depth = max(uses.values(), default=0)
+def _is_better_inlined(node: Node, reading: _Reading) -> bool:
+    """Whether the node's output should be computed inside the kernels that read it."""
+    depth = max(reading.depths.values(), default=0)
     is_scalar = isinstance(node.op, ir.Map) and node.output.size == 1  # kernels compute these outside their loops
-    if isinstance(node.op, _FREE) or (
-        is_scalar and all(isinstance(x.op, ir.Dims | ir.Constant) for x in node.operands)
-    ):
+    follows_from_sizes = is_scalar and all(isinstance(x.op, ir.Dims | ir.Constant) for x in node.operands)
+    if isinstance(node.op, _FREE) or follows_from_sizes:
         return depth < 2 * MAX_DEPTH
-    if len(uses) != 1 or (next(iter(uses)).repeats and not is_scalar) or depth >= MAX_DEPTH:
+    if len(reading.depths) != 1 or depth >= MAX_DEPTH:
+        return False
+
+    (way,) = reading.depths
+    if way.repeats and not is_scalar:
         return False
     if isinstance(node.op, ir.Reduce):
-        # Each pass over a row would sum in its own order, so an element might differ from itself, or from its maximum.
-        is_repeated = loops > 1 and _trimmed(node.output.shape) == _trimmed(next(iter(uses)).root.shape)
-        return depth < MAX_DEPTH // 2 and not is_repeated
-    return not isinstance(node.op, ir.Concat) or len(node.inputs) <= _MAX_FUSED_PARTS
+        # This reduction gives whole rows. If two passes over a row each computed it, they might sum in different
+        # orders, and an element could then differ from itself, or exceed its own maximum.
+        gives_whole_rows = _without_trailing_ones(node.output.shape) == _without_trailing_ones(way.result.shape)
+        is_computed_twice = gives_whole_rows and len(reading.passes) > 1
+        return depth < MAX_DEPTH // 2 and not is_computed_twice
+    return not isinstance(node.op, ir.Concat) or len(node.inputs) <= _MOST_FUSED_PARTS
 
 
-def _trimmed(shape: ir.Shape) -> ir.Shape:
+def _without_trailing_ones(shape: ir.Shape) -> ir.Shape:
     while shape and shape[-1] == 1:
         shape = shape[:-1]
     return shape
-
-
-def _passed_on(use: _Use, node: Node, position: int, rows: dict[Value, ir.Shape]) -> _Use:
-    """The use of a node's operand that follows from a use of its output."""
-    op, operand, shape = node.op, node.operands[position], node.output.shape
-    if not use.path:
-        # Whole rows and one number for each row stay lined up: the kernel computes the latter once a row.
-        whole, own = _trimmed(use.root.shape), _trimmed(operand.shape)
-        is_row_reduction = isinstance(op, ir.Reduce) and operand.axes(op.axes) == tuple(
-            range(operand.rank - len(op.axes), operand.rank)
-        )
-        keeps_rows = isinstance(op, ir.Map) and operand.rank == len(shape)
-        keeps_rows |= isinstance(op, ir.Reshape) and own == _trimmed(shape)
-        if (keeps_rows or is_row_reduction) and own == whole:
-            return use
-        if keeps_rows and own and own == whole[: len(own)] and rows.setdefault(use.root, own) == own:
-            return use
-    if isinstance(op, ir.Map) and operand.shape == shape:
-        return use
-    grows = isinstance(op, ir.Map | ir.Broadcast | ir.Window | ir.Gather) and operand.size != node.output.size
-    is_table_or_fill = (type(op), position) in ((ir.Gather, 0), (ir.Pad, 1))
-    return _Use(use.root, (*use.path, (node, position)), use.repeats or grows or is_table_or_fill)
-
-
-def _choose_epilogues(graph: ir.Graph, fusion: Fusion) -> set[Node]:
-    """Give each template the longest run of maps that leaves one value. Returns the nodes that are not stored."""
-    order = {node: at for at, node in enumerate(graph.nodes)}
-    readers: defaultdict[Value, set[int]] = defaultdict(set)
-    for node in graph.nodes:
-        for operand in node.operands:
-            readers[operand].add(order[node])
-    for output in graph.outputs.values():
-        readers[output].add(len(order))
-    taken: set[Node] = set()
-    for template in reversed([node for node in graph.nodes if isinstance(node.op, Template)]):
-        chain, length = [template], 1
-        waiting = {template.output: set(readers[template.output])}
-        queue = sorted(readers[template.output]) if isinstance(template.op, Template) and template.op.is_open else []
-        while queue and len(chain) < MAX_DEPTH and (at := heapq.heappop(queue)) < len(order):
-            node = graph.nodes[at]
-            if node is chain[-1]:
-                continue
-            inner = [x for x in node.operands if x in waiting]
-            is_map = isinstance(node.op, ir.Map) and all(x.shape == node.output.shape for x in inner)
-            if node in taken or not (is_map or is_alias(node)):
-                break
-            chain.append(node)
-            for operand in inner:
-                waiting[operand].discard(at)
-            waiting[node.output] = set(readers[node.output])
-            for reader in readers[node.output]:
-                heapq.heappush(queue, reader)
-            if is_map and sum(map(bool, waiting.values())) == 1:
-                length = len(chain)
-        taken.update(chain[:length])
-        fusion.epilogues[chain[length - 1].output] = template
-    fusion.stored.update(fusion.epilogues)
-    return {node for node in taken if node.output not in fusion.epilogues}

@@ -1,11 +1,10 @@
-"""Look-ups that move whole rows, and the template that finds where a mask is true."""
+"""Look-ups that move whole rows."""
 
 from __future__ import annotations
 
 from netkiln import ir
-from netkiln.ir import Dim, DType, Value
+from netkiln.ir import Value
 from netkiln.ops.indexing import GatherElements, GatherND
-from netkiln.plan.template import Template
 
 
 def claim_gather_elements(op: GatherElements, x: Value, indices: Value) -> Value | None:
@@ -20,31 +19,3 @@ def claim_gather_elements(op: GatherElements, x: Value, indices: Value) -> Value
         return None
     rows = source.reshape(*source.shape[: axis + 1], 1).broadcast_to((*indices.shape[: axis + 1], 1))
     return GatherND(axis)(x, rows)
-
-
-class Compaction(Template, abstract=True):
-    """How many elements of a bool vector are true, and then their positions. The rest is not written."""
-
-    length: Dim
-
-    is_open = False
-
-    @property
-    def extents(self) -> tuple[Dim, ...]:
-        return (1 + self.length,)
-
-    @property
-    def total_dtype(self) -> DType:
-        return ir.I64
-
-    @property
-    def tasks(self) -> Dim:
-        return 1
-
-
-def claim_non_zero(x: Value) -> Value | None:
-    """NonZero of anything else expands into that of a bool vector."""
-    if x.rank != 1 or x.dtype != ir.BOOL:
-        return None
-    found = Compaction(x.size)(x)
-    return ir.take(found, ir.iota(ir.size_of(found[0])) + 1)[None]

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from netkiln.ir import Dim, dims
-from netkiln.plan.template import StoringKernel, task_count
+from netkiln.plan.regions import Cut, Need, Work, needs_of_store
+from netkiln.plan.template import StoringKernel
 from netkiln.plan.terms import (
     ZERO,
     Apply,
@@ -23,55 +24,58 @@ from netkiln.plan.terms import (
     Var,
     substitute,
 )
+from netkiln.plan.windows import Axis
 
-_CHUNK = 4096
-REDUCING_CHUNK = 64
+_STRETCH = 64
+"""How much of a long loop one column of the work covers: whole lines of cache, and whole vectors on any target."""
+_TRANSPOSED_STRETCH = 16
 _SHORT_REDUCTION = 4
 SHORT_STRIDE = 4
 """Elements that lie no further apart are moved as whole vectors, and shuffled."""
+_TICKS_PER_ROW = 8
 
 
 @dataclass(frozen=True)
 class Loops(StoringKernel):
-    """Tasks share out the outer loops and chunks of the last inner one, which is vectorised."""
+    """Vectors run along the last inner loop. With no inner loop they run along the reductions instead."""
 
     outer: tuple[Var, ...]
     inner: tuple[Var, ...]
-    chunk: int | None
     store: Store
-
-    @property
-    def chunks(self) -> Dim:
-        return 1 if self.chunk is None else dims.ceildiv(self.inner[-1].extent, self.chunk)
-
-    def vectors(self, lanes: int) -> int:
-        """How many vectors a step takes. A reduction down columns takes several, to read whole lines of each row."""
-        counts = (4, 2) if self.chunk == REDUCING_CHUNK else ()
-        return next((count for count in counts if self.inner[-1].extent % (count * lanes) == 0), 1)
-
-    @property
-    def units(self) -> Dim:
-        return _volume(self.outer) * self.chunks
 
     @property
     def nest(self) -> tuple[Var, ...]:
         return self.outer + self.inner
 
+    @functools.cached_property
+    def _reductions(self) -> list[Reduced]:
+        return [term for term in self.store.walk() if isinstance(term, Reduced)]
+
     @property
+    def reduces_each_row(self) -> bool:
+        """Whether a reduction is found once for a run of the inner loops, which must therefore not be cut."""
+        return any(term.over and term.variables <= set(self.outer) for term in self._reductions)
+
+    @property
+    def reduces_down_columns(self) -> bool:
+        """Whether each lane of a vector has a reduction of its own."""
+        return not self.reduces_each_row and any(term.over for term in self._reductions)
+
+    @functools.cached_property
     def interleaved(self) -> tuple[Var, ...]:
         """The last loops, if together they are so short that the one round them should fill the vectors."""
         count = next((n for n in (2, 1) if n < len(self.nest) and _is_short(_volume(self.nest[-n:]))), 0)
-        if not count or _volume(self.nest) == 0 or not self._only_maps:
+        if not count or _volume(self.nest) == 0 or not self._may_be_rearranged:
             return ()
         long, *short = own = self.nest[-count - 1 :]
         is_dense = all(self.store.index.stride(var) == _volume(own[at:]) for at, var in enumerate(own, 1))
         is_near = all(_is_short(term.index.stride(long)) for term in self.store.walk() if isinstance(term, Load))
         return tuple(short) if is_dense and is_near and not _is_short(long.extent) else ()
 
-    @property
+    @functools.cached_property
     def across(self) -> Var | None:
-        """A loop along which loads are dense that would otherwise gather, if there is one."""
-        if not self._only_maps:
+        """An outer loop along which loads are dense that would otherwise gather, as in a transpose."""
+        if not self._may_be_rearranged or self.interleaved:
             return None
         *others, last = self.nest
         wide = (var for var in reversed(others) if not _is_short(var.extent))
@@ -86,25 +90,76 @@ class Loops(StoringKernel):
         return any(isinstance(atom, Lookup) and self.inner[-1] in atom.variables for atom, _ in value.index.items)
 
     @property
-    def _only_maps(self) -> bool:
-        """Whether it has two loops to rearrange, no reduction, and a dense store."""
-        reduces = any(isinstance(term, Reduced) for term in self.store.walk())
-        return len(self.nest) > 1 and not reduces and self.store.index.stride(self.nest[-1]) == 1
+    def _may_be_rearranged(self) -> bool:
+        is_dense = len(self.nest) > 1 and self.store.index.stride(self.nest[-1]) == 1
+        return is_dense and not self._reductions and not self.looks_up_short_rows
+
+    @property
+    def is_one_loop(self) -> bool:
+        """Whether it is a single elementwise loop. Each element is then a row of the work."""
+        return not self.outer and len(self.inner) == 1 and not self._reductions
+
+    @functools.cached_property
+    def stretched(self) -> Var | None:
+        """The loop whose stretches are the columns of the work, if there is one."""
+        if self.interleaved:
+            return self.nest[-len(self.interleaved) - 1]
+        if self.across is not None:
+            return self.across
+        if not self.inner or self.reduces_each_row or self.is_one_loop:
+            return None
+        return self.inner[-1] if dims.high(self.inner[-1].extent) > self.stretch else None
+
+    @property
+    def stretch(self) -> int:
+        return _STRETCH if self.across is None else _TRANSPOSED_STRETCH
+
+    @functools.cached_property
+    def counted(self) -> tuple[Var, ...]:
+        """The loops whose positions are the rows of the work."""
+        if self.interleaved:
+            return self.nest[: -len(self.interleaved) - 1]
+        if self.across is not None:
+            return tuple(var for var in self.nest[:-1] if var is not self.across)
+        return self.inner if self.is_one_loop else self.outer
+
+    @property
+    def units(self) -> Dim:
+        """Into how many pieces threads could share it."""
+        return _volume(self.outer) * (dims.ceildiv(self.inner[-1].extent, _STRETCH) if self._cuts_inner else 1)
+
+    @property
+    def _cuts_inner(self) -> bool:
+        return bool(self.inner) and not self.reduces_each_row
+
+    @functools.cached_property
+    def work(self) -> Work:
+        rows = _volume(self.counted)
+        ticks = dims.floordiv(self.flops + 4 * self._count(Load), 8)
+        if self.is_one_loop:
+            return Work(ticks, Cut(rows, grain=_STRETCH))
+        columns = 1 if self.stretched is None else dims.ceildiv(self.stretched.extent, self.stretch)
+        # Threads that share a row each pay for starting it, and fetch each other's parts by mistake.
+        return Work(ticks + _TICKS_PER_ROW * rows, Cut(rows), Cut(columns, overhead=8 * _TICKS_PER_ROW * rows))
+
+    @functools.cached_property
+    def needs(self) -> Sequence[Need]:
+        return needs_of_store(self.store, [(var, Axis(var.extent, 0)) for var in self.counted])
 
     @property
     def sizes(self) -> list[Dim]:
         return [var.extent for var in self.nest]
 
+    @property
+    def result_size(self) -> Dim:
+        return _volume(self.nest)
+
     @functools.cached_property
     def flops(self) -> Dim:
         return self._count(Apply)
 
-    @functools.cached_property
-    def tasks(self) -> Dim:
-        cycles = dims.floordiv(self.flops + 4 * self._count(Load), 8) + 8 * self.units
-        return dims.minimum(_volume(self.inner), 1) * task_count(self.units, cycles)
-
     def _count(self, kind: type[Term]) -> Dim:
+        """How often terms of one kind are evaluated, each once for every position of the loops that it depends on."""
         return sum(_volume(tuple(term.variables)) for term in self.store.walk() if isinstance(term, kind))
 
 
@@ -140,30 +195,32 @@ def loads_along(store: Store, across: Var, last: Var) -> list[Load]:
 
 
 def loop_kernel(variables: Sequence[Var], store: Store) -> Loops:
+    """The kernel that makes the store for every position of these loops."""
     nest = tuple(var for var in variables if var.extent != 1)
     while change := _split(store) or _merge(nest, store):
         indices, old, new = change
         respell = functools.partial(_respelled, old=old, new=new)
         nest, store = respell(nest), substitute(store, indices, respell)
-    reductions = [term for term in store.walk() if isinstance(term, Reduced) and term.over]
     if not nest:
-        return Loops((), (), None, store)
-    per_row = [term for term in reductions if term.variables <= set(nest[:-1])]
-    if per_row:
+        return Loops((), (), store)
+
+    reductions = [term for term in store.walk() if isinstance(term, Reduced) and term.over]
+    if per_row := [term for term in reductions if term.variables <= set(nest[:-1])]:
+        # The outer loops are those that such reductions depend on, so that each is found once.
         depth = max((nest.index(var) + 1 for term in per_row for var in term.variables), default=0)
-        return Loops(nest[:depth], nest[depth:], None, store)
-    if any(
-        dims.high(term.over[-1].extent) > _SHORT_REDUCTION and not is_streaming(term, nest[-1]) for term in reductions
-    ):
-        return Loops(nest, (), None, store)
-    chunk = REDUCING_CHUNK if reductions else _CHUNK
-    return Loops(nest[:-1], nest[-1:], chunk if reductions or dims.high(nest[-1].extent) > chunk else None, store)
+        return Loops(nest[:depth], nest[depth:], store)
+    long = [term for term in reductions if dims.high(term.over[-1].extent) > _SHORT_REDUCTION]
+    if not all(is_streaming(term, nest[-1]) for term in long):
+        return Loops(nest, (), store)  # vectors along the last loop would gather, so they run along the reductions
+    return Loops(nest[:-1], nest[-1:], store)
 
 
 _Change = tuple[dict[Var, Index], tuple[Var, ...], tuple[Var, ...]]
+"""The indices that replace some variables, the loops that go, and the loops that come in their place."""
 
 
 def _respelled(nest: tuple[Var, ...], old: tuple[Var, ...], new: tuple[Var, ...]) -> tuple[Var, ...]:
+    """The nest with new loops in place of the old, if it has those."""
     if old[0] not in nest:
         return nest
     at = nest.index(old[0])

@@ -10,9 +10,9 @@ import functools
 from collections.abc import Callable
 
 from netkiln.ir import Dim, DType, dims
-from netkiln.plan.loops import REDUCING_CHUNK, Loops, is_streaming, loop_kernel
-from netkiln.plan.template import flat_index, likeliest
-from netkiln.plan.terms import ZERO, Apply, Clipped, Load, Reduced, Scalar, Store, Var, substitute
+from netkiln.plan.estimates import likeliest
+from netkiln.plan.loops import Loops, is_streaming, loop_kernel
+from netkiln.plan.terms import ZERO, Apply, Clipped, Load, Reduced, Scalar, Store, Var, flat_index, substitute
 
 NewBuffer = Callable[[DType, Dim], int]
 """Makes a buffer of so many elements, and gives its slot."""
@@ -99,6 +99,6 @@ def _stages(term: Reduced, free: tuple[Var, ...], new_buffer: NewBuffer) -> list
     nest, results = (*blocks, *free), dims.product(var.extent for var in free)
     partials = new_buffer(term.dtype, dims.product(var.extent for var in blocks) * results)
     store = Store(partials, flat_index(nest), Reduced(term.dtype, term.kind, (within, *inner), body))
-    first = Loops(nest[:-1], nest[-1:], REDUCING_CHUNK, store) if down_columns else Loops(nest, (), None, store)
+    first = Loops(nest[:-1], nest[-1:], store) if down_columns else Loops(nest, (), store)
     total = Reduced(term.dtype, term.kind, blocks, Load(term.dtype, partials, flat_index(nest)))
     return [first, loop_kernel(free, Store(new_buffer(term.dtype, results), flat_index(free), total))]

@@ -8,8 +8,7 @@ from netkiln import ir
 from netkiln.ir import Value, dims
 from netkiln.ops.resize import Resize
 from netkiln.ops.spatial import DepthToSpace
-from netkiln.plan.layout import in_stored_order
-from netkiln.plan.wishes import layout_of
+from netkiln.plan.layout import in_stored_order, layout_of
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _LARGEST_FACTOR = 64

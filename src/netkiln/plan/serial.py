@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from netkiln import ir
-from netkiln.ir import Dim, DType, dims
+from netkiln.ir import Dim, DType
 from netkiln.plan.launch import Kernel
-from netkiln.plan.template import StoringKernel, task_count
+from netkiln.plan.regions import Cut, Work
+from netkiln.plan.template import StoringKernel
 from netkiln.plan.terms import Store, Var
 
 
@@ -21,16 +22,16 @@ class LineKernel(Kernel):
     length: Dim
 
     @property
-    def buffer_count(self) -> int:
-        return 2 + isinstance(self.op, ir.Sort)
+    def result_size(self) -> Dim:
+        return self.lines * self.length
 
     @property
-    def symbols(self) -> tuple[ir.Symbol, ...]:
-        return tuple(sorted(ir.symbols_of([self.lines, self.length]), key=dims.sort_key))
+    def symbols(self) -> frozenset[ir.Symbol]:
+        return ir.symbols_of([self.lines, self.length])
 
     @property
-    def tasks(self) -> Dim:
-        return task_count(self.lines, self.lines * self.length * (50 if isinstance(self.op, ir.Sort) else 4))
+    def work(self) -> Work:
+        return Work(self.result_size * (50 if isinstance(self.op, ir.Sort) else 4), Cut(self.lines))
 
     @property
     def kind(self) -> str:
@@ -39,7 +40,7 @@ class LineKernel(Kernel):
 
 @dataclass(frozen=True)
 class Updates(StoringKernel):
-    """Stores that may hit one place twice, so one task does them row by row."""
+    """Stores that may hit one place twice, so one thread does them row by row."""
 
     row: Var
     column: Var
@@ -50,5 +51,9 @@ class Updates(StoringKernel):
         return [self.row.extent, self.column.extent]
 
     @property
-    def tasks(self) -> Dim:
-        return dims.minimum(self.row.extent, 1)
+    def result_size(self) -> Dim:
+        return self.row.extent
+
+    @property
+    def work(self) -> Work:
+        return Work(self.row.extent * self.column.extent, Cut(1))

@@ -3,44 +3,76 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from netkiln import ir
 from netkiln.ir import Dim, DType, dims
-from netkiln.plan.launch import THREADS, Kernel
-from netkiln.plan.target import Target
-from netkiln.plan.terms import Index, Load, Store, Total, Var, flatten
+from netkiln.plan.launch import Kernel
+from netkiln.plan.regions import Need, Work, needs_of_store
+from netkiln.plan.terms import Load, Store, Total, Var
+from netkiln.plan.windows import Axis
 
-_WORK_PER_TASK = 12_000
-"""In rough cycles: less than this is not worth waking another thread for."""
-_MOST_WORKSPACES = 64
-
-
-@dataclass(frozen=True)
-class Settings:
-    target: Target
-    precision: Literal["fp32", "bf16"] = "fp32"
-    templates: bool = True
+if TYPE_CHECKING:
+    from netkiln.plan.joins import Place
 
 
-def task_count(units: Dim, cycles: Dim, per_thread: int = 1) -> Dim:
-    """How many tasks to share units of work between. More than one a thread lets a fast thread help a slow one."""
-    worthwhile = dims.floordiv(cycles, _WORK_PER_TASK) + 1
-    if per_thread > 1:  # three tasks would leave one of two threads idle for a third of the time
-        worthwhile = dims.maximum(dims.minimum(worthwhile, THREADS), dims.floordiv(worthwhile, THREADS) * THREADS)
-    return dims.minimum(units, worthwhile, (THREADS - 1) * per_thread + dims.minimum(THREADS, per_thread))
+class Template(ir.Op, abstract=True):
+    """Its kernel's slots hold the node's inputs, then the stored result, then whatever else the epilogue reads."""
 
+    takes_epilogue: ClassVar[bool] = True
+    """Whether the maps that follow it can run on each element before that is stored."""
+    may_overlap: ClassVar[bool] = True
+    """As `Kernel.may_overlap`."""
 
-def likeliest(count: Dim) -> int:
-    """A count of rows with each size that may vary at 1, as a batch most often is."""
-    return int(dims.substitute(count, dict.fromkeys(dims.symbols_of([count]), 1)))
+    @property
+    def extents(self) -> tuple[Dim, ...]:
+        """The shape of the result. Its axes are the kernel's *coordinates*, and vectors run along the last."""
+        raise NotImplementedError
 
+    @property
+    def total_dtype(self) -> DType:
+        """The type of the result, before any epilogue."""
+        return ir.F32
 
-def static_sizes(shape: ir.Shape) -> tuple[int, ...] | None:
-    sizes = tuple(size for size in shape if isinstance(size, int))
-    return sizes if len(sizes) == len(shape) else None
+    def infer(self, *inputs: ir.Value) -> ir.Type:
+        return ir.TensorType(self.total_dtype, self.extents)
+
+    @property
+    def work(self) -> Work:
+        raise NotImplementedError
+
+    @property
+    def result_axes(self) -> Sequence[Axis]:
+        """How the rows of the work run through the first coordinates, an axis for each. Their strides are not used."""
+        return ()
+
+    @property
+    def input_needs(self) -> Sequence[Need]:
+        return ()
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        return 0
+
+    @property
+    def flops(self) -> Dim:
+        return 0
+
+    @property
+    def sibling_key(self) -> Hashable:
+        """Templates with one first input and equal keys differ only in their columns, and may share a launch."""
+        return None
+
+    @property
+    def column_width(self) -> int:
+        """If it has a `sibling_key`, how much of the last coordinate each column of the work covers."""
+        return 1
+
+    def reading_from(self, place: Place) -> Self | None:
+        """The template for a first input that is a part of a wider buffer, if it can read one there."""
+        return None
 
 
 class StoringKernel(Kernel):
@@ -53,84 +85,22 @@ class StoringKernel(Kernel):
         """The dims that it uses outside the store."""
         raise NotImplementedError
 
-    @functools.cached_property
-    def buffer_count(self) -> int:
+    @property
+    def slot_count(self) -> int:
         return 1 + max(term.slot for term in self.store.walk() if isinstance(term, Load | Store))
 
     @functools.cached_property
-    def symbols(self) -> tuple[ir.Symbol, ...]:
-        return tuple(sorted(ir.symbols_of([*self.store.dims(), *self.sizes]), key=dims.sort_key))
-
-
-class Template(ir.Op, abstract=True):
-    """Its kernel's buffers are the node's inputs, then the stored output, then whatever the epilogue reads."""
-
-    is_open: ClassVar[bool] = True
-    """Whether maps that follow can run on each element before it is stored."""
-
-    @property
-    def extents(self) -> tuple[Dim, ...]:
-        """The coordinates that the kernel finds each element by. It is vectorised along the last."""
-        raise NotImplementedError
-
-    @property
-    def total_dtype(self) -> DType:
-        return ir.F32
-
-    def infer(self, *inputs: ir.Value) -> ir.Type:
-        return ir.TensorType(self.total_dtype, self.extents)
-
-    @property
-    def tasks(self) -> Dim:
-        raise NotImplementedError
-
-    @property
-    def scratch_bytes(self) -> int:
-        return 0
-
-    @property
-    def flops(self) -> Dim:
-        return 0
-
-
-class WithWorkspace(Template, abstract=True):
-    """Each task needs memory of a size that only the run knows. The buffer after the output holds every task's."""
-
-    is_open = False
-
-    @property
-    def units(self) -> Dim:
-        raise NotImplementedError
-
-    @property
-    def cycles(self) -> Dim:
-        raise NotImplementedError
-
-    @property
-    def task_bytes(self) -> Dim:
-        """A multiple of 64."""
-        raise NotImplementedError
-
-    @property
-    def most_tasks(self) -> Dim:
-        return dims.minimum(self.units, _MOST_WORKSPACES)
-
-    @property
-    def tasks(self) -> Dim:
-        return task_count(self.most_tasks, self.cycles, 2)
+    def symbols(self) -> frozenset[ir.Symbol]:
+        return ir.symbols_of([*self.store.dims(), *self.sizes])
 
 
 @dataclass(frozen=True)
 class Scheduled(StoringKernel):
-    """A template with its epilogue."""
+    """A template with its epilogue, which is a store of an expression in the coordinates and the template's total."""
 
     template: Template
     coordinates: tuple[Var, ...]
     store: Store
-
-    @functools.cached_property
-    def buffer_count(self) -> int:
-        return super().buffer_count + isinstance(self.template, WithWorkspace)
 
     @property
     def total(self) -> Total:
@@ -138,15 +108,31 @@ class Scheduled(StoringKernel):
 
     @property
     def sizes(self) -> Iterable[Dim]:
-        return *self.template.symbols, THREADS
+        return self.template.symbols
 
     @property
-    def tasks(self) -> Dim:
-        return dims.minimum(dims.product(self.template.extents), 1) * self.template.tasks
+    def result_size(self) -> Dim:
+        return dims.product(self.template.extents)
+
+    @functools.cached_property
+    def work(self) -> Work:
+        return self.template.work
+
+    @functools.cached_property
+    def needs(self) -> Sequence[Need]:
+        described = self.template.input_needs
+        # The epilogue may read one of the template's inputs too, and must not be taken to speak for the template.
+        others = set(range(self.store.slot)) - {need.slot for need in described}
+        counters = list(zip(self.coordinates, self.template.result_axes, strict=False))
+        return [*described, *(Need(slot, ()) for slot in sorted(others)), *needs_of_store(self.store, counters)]
 
     @property
-    def scratch_bytes(self) -> int:
-        return max(self.template.scratch_bytes, 64)
+    def may_overlap(self) -> bool:
+        return self.template.may_overlap
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        return self.template.scratch_bytes
 
     @property
     def flops(self) -> Dim:
@@ -155,7 +141,3 @@ class Scheduled(StoringKernel):
     @property
     def kind(self) -> str:
         return self.template.name
-
-
-def flat_index(variables: tuple[Var, ...]) -> Index:
-    return flatten([var.index for var in variables], [var.extent for var in variables])

@@ -211,6 +211,11 @@ def flatten(indices: Sequence[Index], shape: Sequence[Dim]) -> Index:
     return flat
 
 
+def flat_index(variables: Sequence[Var]) -> Index:
+    """The position of a nest of loops, counted from its start."""
+    return flatten([var.index for var in variables], [var.extent for var in variables])
+
+
 def unflatten(flat: Index, shape: Sequence[Dim]) -> tuple[Index, ...]:
     indices = []
     for axis in reversed(range(len(shape))):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from netkiln import ir
 from netkiln.ir import Dim, Value
 from netkiln.plan import terms, views
-from netkiln.plan.launch import Invocation, Kernel
+from netkiln.plan.fusion import Fusion
+from netkiln.plan.joins import Joins
 from netkiln.plan.terms import ZERO, Index, Scalar, Var, flatten
 from netkiln.plan.views import Indices
 
@@ -28,12 +29,16 @@ def expanding_builder() -> ir.Builder:
 class Tracer:
     """Traces the values of one kernel, numbering its buffers, loop variables and checks."""
 
-    def __init__(self, stored: Container[Value], buffers: Sequence[Value]) -> None:
-        self.stored, self.buffers = stored, list(buffers)
+    def __init__(self, fusion: Fusion, first_slots: Sequence[Value], joins: Joins | None = None) -> None:
+        self._fusion, self._joins = fusion, joins or Joins()
+        self.buffers = [self._joins.buffer_of(fusion.root(value)) for value in first_slots]
+        """The value in each slot."""
         self.given: dict[Value, Scalar] = {}
         """Values that a template supplies."""
         self.nodes: dict[ir.Node, None] = {}
-        self._checks: list[ir.Node] = []
+        """Those whose work the kernel does."""
+        self.checks: list[ir.Node] = []
+        """Those whose indices it checks."""
         self._numbers = itertools.count()
         self._traced: dict[tuple[Value, Indices], Scalar] = {}
 
@@ -45,16 +50,20 @@ class Tracer:
             self.buffers.append(value)
         return self.buffers.index(value)
 
+    def locate(self, value: Value, flat: Index) -> tuple[Value, Index]:
+        """The buffer that holds an element of a stored value, and its index there."""
+        buffer = self._fusion.root(value)
+        for place in self._joins.nested_places(buffer):
+            buffer, flat = place.joined, place.index_in_joined(flat)
+        return buffer, flat
+
     def lookup(self, node: ir.Node, position: Scalar, extent: Dim) -> Index:
+        """A number from the data as an index along an axis. The kernel checks it, unless it is known to be in range."""
         if (known := _as_index(position, self.buffers)) is not None and known.is_within(extent):
             return known
-        if node not in self._checks:
-            self._checks.append(node)
-        return Index.of(terms.Lookup(position, extent, self._checks.index(node)))
-
-    def invocation(self, kernel: Kernel, positions: Sequence[Value]) -> Invocation:
-        buffers = tuple(map(positions.index, self.buffers[: kernel.buffer_count]))
-        return Invocation(kernel, buffers, tuple(node.origin for node in self._checks))
+        if node not in self.checks:
+            self.checks.append(node)
+        return Index.of(terms.Lookup(position, extent, self.checks.index(node)))
 
     def read(self, value: Value, indices: Indices) -> Scalar:
         """An element of an operand: loaded if the value is stored, else computed in place."""
@@ -64,8 +73,9 @@ class Tracer:
             return terms.Literal(value.dtype, value.op.array.tobytes())
         if value.size == 0:
             return terms.Literal(element_type(value), bytes(element_type(value).itemsize))
-        if value in self.stored:
-            return terms.Load(element_type(value), self.slot(value), flatten(indices, value.shape))
+        if value in self._fusion.stored:
+            buffer, index = self.locate(value, flatten(indices, value.shape))
+            return terms.Load(element_type(value), self.slot(buffer), index)
         if (value, indices) not in self._traced:
             self._traced[value, indices] = self.compute(value, indices)
         return self._traced[value, indices]

@@ -17,8 +17,8 @@ import numpy as np
 from netkiln import ir
 from netkiln.ir import Dim, Value, dims
 from netkiln.ops.convolution import Conv, ConvTranspose
-from netkiln.plan.template import static_sizes
-from netkiln.plan.wishes import Layout, layout_of
+from netkiln.plan.layout import Layout, layout_of
+from netkiln.plan.windows import static_sizes
 
 _MOST_SEPARATE_PHASES = 4
 

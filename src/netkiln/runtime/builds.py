@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from netkiln.backends.cpu.program import Program
+from netkiln.backends.cpu.runtime.program import Program
 from netkiln.runtime.conventions import Conventions
 
 if TYPE_CHECKING:

@@ -6,23 +6,22 @@ import functools
 import gc
 import io
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from netkiln import forks, formats, ir
-from netkiln.backends.cpu.driver import build_program, kernels_of
-from netkiln.backends.cpu.emit import Module
-from netkiln.backends.cpu.interpreter import emit_array_entry, emit_interpreter
-from netkiln.backends.cpu.kernels import emit_kernel
-from netkiln.backends.cpu.machine import compile_module, host_target
-from netkiln.backends.cpu.values import ADDRESS, I64
+from netkiln.backends.cpu.kernels import Kernels
+from netkiln.backends.cpu.llvm.emit import Module
+from netkiln.backends.cpu.llvm.machine import compile_module, host_target
+from netkiln.backends.cpu.planning import plan
+from netkiln.backends.cpu.runtime.driver import build_program
+from netkiln.backends.cpu.runtime.interpreter import emit_array_entry, emit_interpreter
+from netkiln.backends.cpu.target import Target
 from netkiln.background import meanwhile
 from netkiln.errors import UnsupportedError
-from netkiln.plan.launch import Kernel
-from netkiln.plan.planner import plan
-from netkiln.plan.target import Target
+from netkiln.plan.launch import Launch, with_members
 from netkiln.runtime import cache
 from netkiln.runtime.builds import Build, Compiled, Options, Variant
 from netkiln.runtime.variants import Prepared, prepare
@@ -31,22 +30,13 @@ from netkiln.runtime.weights import WeightWriter, aligned_in_place
 _NEVER = 2**31 - 1
 
 
-def kernel_module(kernels: Sequence[Kernel], target: Target) -> Module:
-    """The kernels, and the exported `netkiln_kernel(index)`, which gives the address of each."""
-    module = Module(target)
-    names, names_by_code = [], dict[str, str]()
-    for index, kernel in enumerate(kernels):
-        emit_kernel(module, name := f"kernel{index}", kernel)
-        # Equal layers whose sizes depend on data each have symbols of their own, yet their code is the same.
-        _, body = str(module.functions[name]).split("\n", 1)
-        names.append(names_by_code.setdefault(body, name))
-        if names[-1] != name:
-            del module.functions[name]
-    k = module.function("netkiln_kernel", ADDRESS, I64, exported=True)
-    for index in k.switch(k.parameters[0], range(len(kernels))):
-        k.ret(k.address_of(names[index]))
-    k.ret(k.int(0).to(ADDRESS))
-    return module
+def kernels_for(planned: ir.Graph, target: Target) -> Kernels:
+    """The code of all that the graph may launch."""
+    kernels = Kernels(target)
+    for node in with_members(planned.walk()):
+        if isinstance(node.op, Launch):
+            kernels.include(node.op.kernel)
+    return kernels
 
 
 @functools.cache
@@ -154,12 +144,11 @@ class Compiler:
         return build._replace(weights=aligned_in_place(file))
 
     def compile(self, prepared: Prepared, planned: ir.Graph, weights: WeightWriter) -> Compiled:
-        kernels = kernels_of(planned)
-        self._stage(f"compiling {len(kernels)} kernels, and packing weights")
+        self._stage("compiling kernels, and packing weights")
         # LLVM works without the GIL, so it runs beside the Python that comes next.
         with meanwhile(interpreter_code, [self.target]) as interpreter:
-            module = kernel_module(kernels, self.target)
-            with meanwhile(compile_module, [module]) as code:
+            kernels = kernels_for(planned, self.target)
+            with meanwhile(compile_module, [kernels.finish()]) as code:
                 program = build_program(planned, kernels, weights.store, profile=self.options.profile)
         packings = prepared.input_packings, prepared.output_packings
         return Compiled(program, interpreter[0], code[0], *packings, prepared.appended)

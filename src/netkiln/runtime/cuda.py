@@ -16,6 +16,7 @@ from netkiln.backends.cuda.program import Program
 from netkiln.backends.cuda.source import ALIGNMENT
 from netkiln.backends.cuda.walk import Resident, Sizes, Tensor, Walk, download, upload
 from netkiln.errors import AssumptionError, Error, InputError, UnsupportedError
+from netkiln.plan.inputs import input_sizes
 from netkiln.runtime.arrays import accept
 from netkiln.runtime.builds import Interface, Variant
 from netkiln.runtime.model import Model, Runner, Unbuilt
@@ -123,14 +124,14 @@ class CudaExecutable:
 
     def _sizes(self, arguments: Sequence[Tensor]) -> Sizes:
         sizes: Sizes = {}
-        for name, x in zip(self._graph.inputs, arguments, strict=True):
-            type = self._graph.declared[name]
-            for axis, (wanted, got) in enumerate(zip(type.dims(), x.shape, strict=True)):
-                message = f'the input "{name}" must be {type}, but its axis {axis} has size {got}'
-                if isinstance(wanted, int) and wanted != got:
-                    raise InputError(message)
-                if isinstance(wanted, ir.Expr) and sizes.setdefault(wanted, got) != got:
-                    raise AssumptionError(f"{message}, and {wanted} is {sizes[wanted]} elsewhere")
+        shapes = {name: x.shape for name, x in zip(self._graph.inputs, arguments, strict=True)}
+        for name, axis, dim, mismatch in input_sizes(self._graph):
+            size = shapes[name][axis]
+            if mismatch is None:
+                assert isinstance(dim, ir.Expr)
+                sizes[dim] = size
+            elif size != (due := int(ir.dims.substitute(dim, sizes))):
+                raise mismatch.error(size, due)
         return sizes
 
     def _walk(self, arguments: Sequence[Tensor]) -> list[Tensor]:

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.backends.cpu.link import link
-from netkiln.backends.cpu.program import Buffer, Mode, Slot, Status
+from netkiln.backends.cpu.llvm.link import link
+from netkiln.backends.cpu.runtime.program import Buffer, Mode, Slot, Status
 from netkiln.errors import AssumptionError, InputError
 from netkiln.runtime.arrays import STRING, Array, Strings, accept, storage_type
 from netkiln.runtime.builds import Build
-from netkiln.runtime.memory import Region, address_of, too_large
+from netkiln.runtime.memory import address_of, too_large
 from netkiln.runtime.requests import Launched, Request, Selection
-from netkiln.runtime.threads import Pool
+from netkiln.runtime.threads import shared_pool
 from netkiln.runtime.workspace import Sizes, Workspace
 
 _PATIENCE = 100_000_000  # the nanoseconds after which a run lets Python see a Ctrl-C
@@ -40,7 +40,8 @@ class Executable:
         self._start, self._resume = (_Step(self._interpreter[name]) for name in ("netkiln_start", "netkiln_resume"))
         self._start_arrays = _StartArrays(self._interpreter["netkiln_start_arrays"])
         self._table = np.frombuffer(program.table, np.int64).copy()
-        self._pool = self._make_pool(threads)
+        self._pool = shared_pool(self._interpreter)
+        self._pool.serve(self, threads)
         self._settings = {
             Slot.TABLE: self._table.ctypes.data,
             Slot.KERNELS: self._kernels["netkiln_kernel"],
@@ -62,11 +63,6 @@ class Executable:
         """For each provided output, the position of the state input that it extends, or -1."""
         self.last_frame: Sequence[int] = ()
         """The registers after the latest run, if the program is profiled."""
-
-    def _make_pool(self, threads: int) -> Pool:
-        scratch = Region((threads - 1) * self.program.scratch_bytes)
-        scratch.expect(scratch.size)
-        return Pool(self._interpreter, threads, scratch.address, self.program.scratch_bytes, scratch)
 
     def run(self, inputs: Mapping[str, Any], request: Request | None = None) -> dict[str, Any]:
         sizes = None

@@ -88,7 +88,7 @@ def compiler_digest() -> str:
 def _cpu() -> object:
     """Linux can describe it without the cost of loading LLVM."""
     if sys.platform != "linux":
-        from netkiln.backends.cpu.machine import host_target
+        from netkiln.backends.cpu.llvm.machine import host_target
 
         return host_target().triple, host_target().cpu, sorted(host_target().features)
     with open("/proc/cpuinfo") as file:

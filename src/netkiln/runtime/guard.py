@@ -13,13 +13,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netkiln.backends.cpu.program import INSTRUCTION_WORDS, Code, Mode, Slot, Status
+from netkiln.backends.cpu.runtime.program import INSTRUCTION_WORDS, Code, Mode, Slot, Status
 from netkiln.errors import UnsupportedError
 from netkiln.runtime.arrays import Array, Strings
 from netkiln.runtime.executable import Executable
 from netkiln.runtime.memory import Region, too_large
 from netkiln.runtime.requests import Request
-from netkiln.runtime.threads import Pool
 from netkiln.runtime.workspace import Sizes, Workspace
 
 _PAGE = mmap.PAGESIZE
@@ -55,22 +54,20 @@ def _protect(address: int, size: int, access: int) -> None:
 
 
 class GuardedExecutable(Executable):
-    def _make_pool(self, threads: int) -> Pool:
-        scratch = _Guarded(self.program.scratch_bytes, count=threads - 1)
-        return Pool(self._interpreter, threads, scratch.address, scratch.stride, scratch)
-
     def _execute(
         self, arrays: Sequence[Array], sizes: Sizes, strings: Strings | None, request: Request | None
     ) -> dict[str, Array]:
         provided = [self.program.outputs[name] for name in self.program.provided]
         held = [_Guarded(x.nbytes, x.ctypes.data) for x in arrays]
         held += [_Guarded(int(np.prod(shape, dtype=object)) * dtype.itemsize) for shape, dtype in sizes.outputs]
-        scratch, strings = _Guarded(self.program.scratch_bytes), strings or Strings(self.program.strings)
+        scratch = _Guarded(self.program.scratch_bytes, count=self._settings[Slot.THREADS])
+        strings = strings or Strings(self.program.strings)
         live: dict[int, _Guarded] = {}
         with self._workspace(Mode.GUARDED) as workspace:
             self._submit(workspace, request)
             workspace.set_input_sizes(sizes.inputs)
-            workspace.frame[Slot.SCRATCH] = scratch.address
+            workspace.frame[Slot.SCRATCH], workspace.frame[Slot.SCRATCH_STRIDE] = scratch.address, scratch.stride
+            workspace.frame[Slot.IS_SET_UP] = 0  # each run has its own guarded copies of the weights
             self._count_run(workspace)
             for register, buffer in enumerate(held, Slot.BUFFERS):
                 workspace.frame[register] = buffer.address

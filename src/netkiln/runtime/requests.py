@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from netkiln.backends.cpu.program import Program, Site
+from netkiln.backends.cpu.runtime.program import Program, Site
 from netkiln.errors import StoppedError
 
 if TYPE_CHECKING:

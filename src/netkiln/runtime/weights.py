@@ -6,7 +6,7 @@ from typing import IO
 
 import numpy as np
 
-from netkiln.backends.cpu.program import ALIGNMENT
+from netkiln.backends.cpu.runtime.program import ALIGNMENT
 from netkiln.runtime.arrays import Array
 from netkiln.runtime.memory import address_of
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netkiln.backends.cpu.program import Buffer, HostCall, Program, Slot, Status
+from netkiln.backends.cpu.runtime.program import Buffer, HostCall, Program, Slot, Status
 from netkiln.errors import Error, InputError, ModelError, StoppedError
 from netkiln.runtime.arrays import STRING, Array, Strings, storage_type
 from netkiln.runtime.memory import Region, address_of
@@ -62,11 +62,11 @@ class Workspace:
 
     def reserve(self, arena_bytes: int) -> None:
         """The arena's content is lost."""
-        scratch_bytes = self.program.scratch_bytes
+        scratch_bytes = self.frame[Slot.THREADS] * self.program.scratch_bytes
         if self._region is None or self._region.size < scratch_bytes + arena_bytes:
             self._region = self.sizes = None
             self._region = Region(scratch_bytes + max(arena_bytes + arena_bytes // 2, _SMALLEST_ARENA))
-            self.frame[Slot.SCRATCH] = self._region.address
+            self.frame[Slot.SCRATCH], self.frame[Slot.SCRATCH_STRIDE] = self._region.address, self.program.scratch_bytes
             self.frame[Slot.ARENA] = self._region.address + scratch_bytes
             self.frame[Slot.ARENA_BYTES] = self._region.size - scratch_bytes
         self._region.expect(scratch_bytes + arena_bytes)

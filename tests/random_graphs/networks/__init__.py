@@ -1,6 +1,6 @@
 """Draws networks of 10 to 80 layers, with tensors large enough to cross the kernels' blocks."""
 
-from netkiln.plan.target import FAMILIES
+from netkiln.backends.cpu.target import FAMILIES
 from random_graphs.cases import Case
 from random_graphs.networks import heads, images, sequences
 from random_graphs.networks.network import Network

@@ -1,78 +1,117 @@
-"""Chooses the code generator for each kind of kernel."""
+"""Generates the function of each kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from netkiln.backends.cpu import (
-    attention,
-    channelwise,
-    compaction,
-    experts,
-    lines,
-    loops,
-    pixelwise,
-    product,
-    recurrence,
-    running,
-    sampling,
-    selection,
-    softmax,
-    suppression,
-    trees,
-    winograd,
-)
-from netkiln.backends.cpu.emit import Module
-from netkiln.backends.cpu.expressions import Evaluator
-from netkiln.backends.cpu.values import ADDRESS, I32, I64
-from netkiln.plan.attention import TiledAttention
-from netkiln.plan.channelwise import Channelwise
-from netkiln.plan.experts import ExpertProduct
-from netkiln.plan.gathers import Compaction
+from netkiln.backends.cpu.llvm.emit import Module
+from netkiln.backends.cpu.llvm.values import ADDRESS, I32, I64
+from netkiln.backends.cpu.target import Target
+from netkiln.backends.cpu.templates.attention.code import emit_attention
+from netkiln.backends.cpu.templates.attention.plan import TiledAttention
+from netkiln.backends.cpu.templates.calls import Entry, Routine
+from netkiln.backends.cpu.templates.chain import emit_chain
+from netkiln.backends.cpu.templates.channelwise.code import emit_channelwise
+from netkiln.backends.cpu.templates.channelwise.plan import Channelwise
+from netkiln.backends.cpu.templates.compaction import Compaction, emit_compaction
+from netkiln.backends.cpu.templates.expressions import Evaluator
+from netkiln.backends.cpu.templates.loops.lines import emit_lines
+from netkiln.backends.cpu.templates.loops.nest import emit_loops, emit_updates
+from netkiln.backends.cpu.templates.pixelwise.code import emit_pixelwise
+from netkiln.backends.cpu.templates.pixelwise.plan import Pixelwise
+from netkiln.backends.cpu.templates.product.code import emit_product
+from netkiln.backends.cpu.templates.product.experts import ExpertProduct
+from netkiln.backends.cpu.templates.product.plan import Product
+from netkiln.backends.cpu.templates.ranking.plan import ColumnSelection, Selection, ShortSelection, Suppression
+from netkiln.backends.cpu.templates.ranking.selection import emit_column_selection, emit_selection, emit_short_selection
+from netkiln.backends.cpu.templates.ranking.suppression import emit_suppression
+from netkiln.backends.cpu.templates.recurrence.code import emit_recurrence
+from netkiln.backends.cpu.templates.recurrence.plan import Recurrence
+from netkiln.backends.cpu.templates.running.code import emit_running
+from netkiln.backends.cpu.templates.running.plan import Running
+from netkiln.backends.cpu.templates.sampling.code import emit_plane_sampling, emit_sampling
+from netkiln.backends.cpu.templates.sampling.plan import PlaneSampling, Sampling
+from netkiln.backends.cpu.templates.softmax.code import emit_softmax
+from netkiln.backends.cpu.templates.softmax.plan import RowSoftmax
+from netkiln.backends.cpu.templates.together import emit_together
+from netkiln.backends.cpu.templates.trees.code import emit_tree_walk
+from netkiln.backends.cpu.templates.trees.plan import TreeWalk
+from netkiln.backends.cpu.templates.winograd.code import emit_winograd
+from netkiln.backends.cpu.templates.winograd.plan import Winograd
+from netkiln.plan.chain import Chain
 from netkiln.plan.launch import Kernel
 from netkiln.plan.loops import Loops
-from netkiln.plan.pixelwise import Pixelwise
-from netkiln.plan.product import Product
-from netkiln.plan.ranking import ColumnSelection, Selection, ShortSelection, Suppression
-from netkiln.plan.recurrence import Recurrence
-from netkiln.plan.running import Running
-from netkiln.plan.sampling import PlaneSampling, Sampling
 from netkiln.plan.serial import LineKernel, Updates
-from netkiln.plan.softmax import RowSoftmax
+from netkiln.plan.siblings import Together
 from netkiln.plan.template import Scheduled
-from netkiln.plan.trees import TreeWalk
-from netkiln.plan.winograd import Winograd
 
 _GENERATORS: dict[type, Callable[..., None]] = {
-    Loops: loops.emit_loops,
-    Updates: loops.emit_updates,
-    LineKernel: lines.emit_lines,
-    Selection: selection.emit_selection,
-    ColumnSelection: selection.emit_column_selection,
-    ShortSelection: selection.emit_short_selection,
-    Suppression: suppression.emit_suppression,
-    Recurrence: recurrence.emit_recurrence,
-    Sampling: sampling.emit_sampling,
-    PlaneSampling: sampling.emit_plane_sampling,
-    Compaction: compaction.emit_compaction,
-    Running: running.emit_running,
-    Product: product.emit_product,
-    ExpertProduct: experts.emit_expert_product,
-    Winograd: winograd.emit_winograd,
-    Pixelwise: pixelwise.emit_pixelwise,
-    RowSoftmax: softmax.emit_softmax,
-    Channelwise: channelwise.emit_channelwise,
-    TiledAttention: attention.emit_attention,
-    TreeWalk: trees.emit_tree_walk,
+    Loops: emit_loops,
+    Updates: emit_updates,
+    LineKernel: emit_lines,
+    Selection: emit_selection,
+    ColumnSelection: emit_column_selection,
+    ShortSelection: emit_short_selection,
+    Suppression: emit_suppression,
+    Recurrence: emit_recurrence,
+    Sampling: emit_sampling,
+    PlaneSampling: emit_plane_sampling,
+    Compaction: emit_compaction,
+    Running: emit_running,
+    Product: emit_product,
+    ExpertProduct: emit_product,
+    Winograd: emit_winograd,
+    Pixelwise: emit_pixelwise,
+    RowSoftmax: emit_softmax,
+    Channelwise: emit_channelwise,
+    TiledAttention: emit_attention,
+    TreeWalk: emit_tree_walk,
 }
 
 
-def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
-    """Add the kernel's function, as `Kernel` describes it, to the module."""
-    k = module.function(name, I32, ADDRESS, I64, I64, ADDRESS)
-    e = Evaluator(k, kernel.buffer_count, kernel.symbols)
-    if isinstance(kernel, Scheduled):
-        _GENERATORS[type(kernel.template)](e, kernel, kernel.template)
-    else:
-        _GENERATORS[type(kernel)](e, kernel)
-    k.ret(0)
+class Kernels:
+    """The code of one model's kernels. Each is generated when it is first asked for."""
+
+    def __init__(self, target: Target) -> None:
+        self.module = Module(target)
+        self._routines: dict[Kernel, Routine] = {}
+        self._numbers: dict[Entry, int] = {}
+
+    def routine(self, kernel: Kernel) -> Routine:
+        if (routine := self._routines.get(kernel)) is None:
+            routine = self._routines[kernel] = self._generate(kernel)
+        return routine
+
+    def include(self, kernel: Kernel) -> None:
+        """Lets a program launch the kernel."""
+        routine = self.routine(kernel)
+        for entry in (x for x in (routine.function, *routine.arguments) if isinstance(x, Entry)):
+            self._numbers.setdefault(entry, len(self._numbers))
+
+    def number(self, entry: Entry) -> int:
+        """What a program calls the function by."""
+        return self._numbers[entry]
+
+    def finish(self) -> Module:
+        """The module, with an exported `netkiln_kernel(number)` that gives each function's address."""
+        k = self.module.function("netkiln_kernel", ADDRESS, I64, exported=True)
+        entries = list(self._numbers)
+        for number in k.switch(k.parameters[0], range(len(entries))):
+            k.ret(k.address_of(entries[number].name))
+        k.ret(k.int(0).to(ADDRESS))
+        return self.module
+
+    def _generate(self, kernel: Kernel) -> Routine:
+        e = Evaluator(self.module.draft(I32, ADDRESS, ADDRESS, ADDRESS))
+        scratch_bytes, usual_bytes, label = kernel.scratch_bytes, 0, kernel.kind
+        if isinstance(kernel, Chain):
+            scratch_bytes, usual_bytes = emit_chain(e, kernel, [self.routine(x.kernel) for x in kernel.stages])
+        elif isinstance(kernel, Together):
+            emit_together(e, kernel, [self.routine(sibling.kernel) for sibling in kernel.siblings])
+            label = "together"
+        elif isinstance(kernel, Scheduled):
+            _GENERATORS[type(kernel.template)](e, kernel, kernel.template)
+        else:
+            _GENERATORS[type(kernel)](e, kernel)
+        e.k.ret(0)
+        return Routine(e.finish(label), tuple(e.arguments), scratch_bytes, usual_bytes)

@@ -11,8 +11,8 @@ from netkiln.backends.cuda.expressions import Tile, load
 from netkiln.backends.cuda.source import Routine, Writer, block_for, type_name
 from netkiln.backends.cuda.templates import FACTOR_TYPES, OnlineAttention, Precision, TensorProduct
 from netkiln.ir import Dim, DType, dims
-from netkiln.plan.product import count_of, taps_of
 from netkiln.plan.template import Scheduled
+from netkiln.plan.windows import count_of, taps_of
 
 ENOUGH_PROGRAMS = 120
 """About one for each of a large GPU's multiprocessors. With fewer, smaller tiles do better."""
@@ -95,7 +95,7 @@ def _write_product(kernel: Scheduled, product: TensorProduct, buffers: Sequence[
         taps = dict(zip((start for start, _ in windows), w.digits(tap, [x.taps for _, x in windows]), strict=True))
         masks = row_mask + _within(w, f"{along}[None, :]", depth, slab)
         for start, axis in zip(starts, axes, strict=True):
-            if axis.length is not None:
+            if axis.is_padded and axis.length is not None:
                 at = w.let(f"{start} + {taps.get(start, 0)} * {axis.dilation}")
                 masks.append(w.let(f"({at} >= 0) & ({at} < {w.dim(axis.length)})"))
         shift = w.strided(0, [*taps.values(), channel], [*(x.stride * x.dilation for _, x in windows), 1])

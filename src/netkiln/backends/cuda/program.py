@@ -13,9 +13,11 @@ from netkiln.backends.cuda.source import Routine, Source, require_supported
 from netkiln.backends.cuda.templates import FACTOR_TYPES, Multiplying, OnlineAttention, Precision, TensorProduct, claim
 from netkiln.errors import Fault, UnsupportedError
 from netkiln.ir import DType, Node, Value
-from netkiln.plan.launch import Invocation, Kernel, Launch
+from netkiln.plan.launch import Empty, Kernel, Launch, buffers_of, faults_of
+from netkiln.plan.liveness import Liveness
 from netkiln.plan.loops import Loops
-from netkiln.plan.planner import plan_with
+from netkiln.plan.lowering import lower
+from netkiln.plan.planner import plan_launches
 from netkiln.plan.serial import LineKernel, Updates
 from netkiln.plan.template import Scheduled
 
@@ -28,10 +30,6 @@ class Step(NamedTuple):
     first_check: int
 
 
-def _name_of(origin: ir.Origin | None) -> str | None:
-    return None if origin is None else str(origin)
-
-
 @contextmanager
 def at_node(node: Node) -> Iterator[None]:
     with ir.Builder().at(node.origin):
@@ -40,12 +38,10 @@ def at_node(node: Node) -> Iterator[None]:
 
 class Program:
     def __init__(self, graph: ir.Graph, precision: Precision, templates: bool = True) -> None:
-        self.graph = plan_with(graph, lambda node: claim(node, precision) if templates else None)
+        self.graph = plan_launches(lower(graph, lambda node: claim(node, precision) if templates else None))
         nodes = list(self.graph.walk())
-        self._roots: dict[Value, Value] = {}
-        for node in nodes:
-            if isinstance(node.op, ir.Reshape):
-                self._roots[node.output] = self.root(node.operands[0])
+        self.liveness = Liveness(nodes)
+        self.root = self.liveness.root
         self._results = [
             y for body in (self.graph, *(x for node in nodes for x in node.op.bodies())) for y in body.outputs.values()
         ]
@@ -66,10 +62,6 @@ class Program:
         )
         """Whether the inputs' sizes decide every launch."""
 
-    def root(self, value: Value) -> Value:
-        """The value whose memory this one is."""
-        return self._roots.get(value, value)
-
     def stored_type(self, value: Value) -> DType:
         return self._narrowed.get(self.root(value), value.dtype)
 
@@ -80,10 +72,9 @@ class Program:
         for node in nodes:
             if isinstance(node.op, Launch):
                 written.update(node.outputs)
-                for invocation in node.op.invocations:
-                    if isinstance(kernel := invocation.kernel, Scheduled) and isinstance(kernel.template, Multiplying):
-                        factors = _buffers(node, invocation)[: kernel.template.factors]
-                        wanted |= {self.root(x): FACTOR_TYPES[kernel.template.precision] for x in factors}
+                if isinstance(kernel := node.op.kernel, Scheduled) and isinstance(kernel.template, Multiplying):
+                    factors = buffers_of(node)[: kernel.template.factors]
+                    wanted |= dict.fromkeys(factors, FACTOR_TYPES[kernel.template.precision])
             elif not isinstance(node.op, ir.Reshape):
                 exposed.update(node.operands)
         private = written - set(map(self.root, exposed))
@@ -94,25 +85,19 @@ class Program:
             for value in (*node.operands, *node.outputs):
                 require_supported(value.dtype)
             match node.op:
-                case Launch(invocations):
-                    return [self._step(node, invocation) for invocation in invocations]
+                case Launch(kernel):
+                    return [self._step(node, kernel)]
                 case ir.Require(message, assumed):
-                    self.faults.append(Fault(message, _name_of(node.origin), assumed))
+                    self.faults.append(Fault.at(node.origin, message, assumed))
                     return [Step([loops.write_requirement()], node.operands, len(self.faults))]
-                case ir.Reshape() | ir.Check() | ir.Size() | ir.If() | ir.Loop():
+                case ir.Reshape() | Empty() | ir.Check() | ir.Size() | ir.If() | ir.Loop():
                     return []
             raise UnsupportedError(f"{node.op.name} runs only on the CPU")
 
-    def _step(self, node: Node, invocation: Invocation) -> Step:
-        buffers, first = _buffers(node, invocation), len(self.faults) + 1
-        message = "index {0} is out of range for an axis of size {1}"
-        self.faults += [Fault(message, _name_of(origin or node.origin)) for origin in invocation.checks]
-        return Step(self._write(invocation.kernel, tuple(map(self.stored_type, buffers))), buffers, first)
-
-
-def _buffers(node: Node, invocation: Invocation) -> list[Value]:
-    values = [*node.operands, *node.outputs]
-    return [values[at] for at in invocation.buffers]
+    def _step(self, node: Node, kernel: Kernel) -> Step:
+        buffers, first = buffers_of(node), len(self.faults) + 1
+        self.faults += faults_of(node)
+        return Step(self._write(kernel, tuple(map(self.stored_type, buffers))), buffers, first)
 
 
 def _write_kernel(kernel: Kernel, buffers: tuple[DType, ...]) -> list[Routine]:

@@ -10,11 +10,11 @@ from netkiln.ir import Dim, Value, dims
 from netkiln.ops.attention import Attention, GatedAttention
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import MaxPool, SumPool
-from netkiln.plan.convolution import weight_sizes
-from netkiln.plan.product import Axis, count_of, merge_axes, window_axes
+from netkiln.plan.contractions import MatrixProduct, rows_in_place
 from netkiln.plan.template import Template
 from netkiln.plan.transposed import claim_transposed
 from netkiln.plan.views import Strided, strided_view
+from netkiln.plan.windows import Axis, count_of, merge_axes, weight_sizes, window_axes
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 FACTOR_TYPES: dict[Precision, ir.DType] = {"fp32": ir.F32, "tf32": ir.F32, "fp16": ir.F16, "bf16": ir.BF16}
@@ -30,10 +30,6 @@ class Multiplying(Template, abstract=True):
 
     factors: ClassVar[int]
     """How many of the first inputs are factors."""
-
-    @property
-    def tasks(self) -> Dim:
-        return 1
 
 
 class TensorProduct(Multiplying, abstract=True):
@@ -73,7 +69,7 @@ class OnlineAttention(Multiplying, abstract=True):
     causal_offset: Dim | None
 
     factors = 3
-    is_open = False
+    takes_epilogue = False
 
     @property
     def extents(self) -> tuple[Dim, ...]:
@@ -119,28 +115,19 @@ def _factors(a: Value, b: Value, precision: Precision) -> tuple[Value, Value, Pr
 
 
 def _contract(op: ir.Contract, a: Value, b: Value, precision: Precision) -> Value | None:
-    left, right, dtype = op.left, op.right, a.dtype
-    if dtype not in (ir.F32, *_HALVES) or not set(left) ^ set(right) <= set(op.result):
-        return None
-    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
-
-    def volume(labels: Sequence[int]) -> Dim:
-        return dims.product(sizes[label] for label in labels)
-
-    batch, rows, depth, columns = op.roles
-    if 1 in (volume(depth), volume(columns)):
+    dtype = a.dtype
+    if dtype not in (ir.F32, *_HALVES):
         return None
     a, b, precision = _factors(a, b, precision)
-    a = a.transpose(*map(left.index, batch + rows + depth))
-    source, (offset, strides) = strided_view(a.reshape(*a.shape[: len(batch + rows)], volume(depth)))
-    axes = [Axis(sizes[label], stride) for label, stride in zip(batch + rows, strides, strict=False)]
-    b = b.transpose(*map(right.index, batch + columns + depth)).reshape(*map(volume, (batch, columns, depth)))
-    weights, view = strided_view(b, contiguous=None)
-    groups, lines = merge_axes(axes[: len(batch)]), merge_axes(axes[len(batch) :])
-    template = TensorProduct(precision, groups, lines, offset, volume(depth), volume(columns), view, False)
-    labels = batch + rows + columns
-    result = template(source, weights).astype(dtype).reshape(*(sizes[label] for label in labels))
-    return result.transpose(*map(labels.index, op.result))
+    if (product := MatrixProduct.of(op, a, b)) is None:
+        return None
+    _, _, depth, columns = product.counts
+    if 1 in (depth, columns):
+        return None
+    source, offset, batch, rows = rows_in_place(product.left_rows(), product.batch_rank)
+    weights, view = strided_view(product.right_matrices(depth_last=True), contiguous=None)
+    template = TensorProduct(precision, merge_axes(batch), merge_axes(rows), offset, depth, columns, view, False)
+    return product.result_from(template(source, weights).astype(dtype))
 
 
 def _convolve(op: Conv, x: Any, w: Any, bias: Any = None, *, precision: Precision) -> Value | None:

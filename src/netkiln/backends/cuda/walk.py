@@ -84,18 +84,18 @@ class Walk:
     def run(self, graph: ir.Graph, arguments: Sequence[Tensor], places: Mapping[Value, Memory] = {}) -> list[Tensor]:
         """The graph's outputs. A kernel writes a value that has a place there."""
         held = {x: tensor.memory for x, tensor in zip(graph.inputs.values(), arguments, strict=True)}
-        last_use: dict[Value, Node | None] = {x: node for node in graph.nodes for x in (*node.operands, *node.outputs)}
-        last_use |= dict.fromkeys(graph.outputs.values())
-        for node in graph.nodes:
+        for node, dead in zip(
+            graph.nodes, self.program.liveness.deaths(graph.nodes, graph.outputs.values()), strict=True
+        ):
             with at_node(node):
                 self._node(node, held, places)
-            for x in (*node.operands, *node.outputs):
-                if last_use[x] is node:
-                    held.pop(x, None)
+            for root in dead:
+                held.pop(root, None)
         return [self._tensor(y, held) for y in graph.outputs.values()]
 
     def _tensor(self, value: Value, held: Mapping[Value, Memory]) -> Tensor:
-        memory = held.get(value) or self.resident.weights[value]
+        root = self.program.root(value)
+        memory = held.get(root) or self.resident.weights[root]
         return Tensor(memory, self.shape(value), self.program.stored_type(value))
 
     def _allocate(self, value: Value) -> Memory:
@@ -106,13 +106,13 @@ class Walk:
             case ir.Check():
                 self.check(node)
             case ir.Reshape():
-                held[node.output] = self._tensor(node.operands[0], held).memory
+                pass
             case ir.Size() | ir.If() | ir.Loop():
                 results = self._decide(node, [self._tensor(x, held) for x in node.operands])
                 self._bind(node.outputs, results, node.defines)
                 held.update(zip(node.outputs, (y.memory for y in results), strict=True))
             case _:
-                held.update((y, places.get(y) or self._allocate(y)) for y in node.outputs)
+                held.update((y, places.get(y) or self._allocate(y)) for y in node.outputs if y not in held)
                 for step in self.program.steps[node]:
                     self._launch(step, [self._tensor(x, held) for x in step.buffers])
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from netkiln import files
 from netkiln.api import thread_count
-from netkiln.backends.cpu.program import MOST_THREADS
+from netkiln.backends.cpu.runtime.program import MOST_THREADS
 from netkiln.formats.tflite.file import File
 from netkiln.formats.tflite.tensors import listed
 from netkiln.interop.litert import details

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from netkiln import api
-from netkiln.backends.cpu.program import MOST_THREADS
+from netkiln.backends.cpu.runtime.program import MOST_THREADS
 from netkiln.errors import in_file
 from netkiln.files import beside, mapped
 from netkiln.interop.onnxruntime.descriptions import Description, Size

@@ -9,17 +9,16 @@ import warnings
 from pathlib import Path
 
 from netkiln import ir
-from netkiln.backends.cpu.c_interface import FUNCTIONS, context_bytes, emit_c_interface, max_rank
-from netkiln.backends.cpu.driver import kernels_of
-from netkiln.backends.cpu.interpreter import emit_interpreter
-from netkiln.backends.cpu.link import link
-from netkiln.backends.cpu.machine import compile_module, host_target
-from netkiln.backends.cpu.program import ALIGNMENT, Mode, Program, Slot, Status
+from netkiln.backends.cpu.llvm.link import link
+from netkiln.backends.cpu.llvm.machine import compile_module, host_target
+from netkiln.backends.cpu.runtime.c_interface import FUNCTIONS, context_bytes, emit_c_interface, max_rank
+from netkiln.backends.cpu.runtime.interpreter import emit_interpreter
+from netkiln.backends.cpu.runtime.program import ALIGNMENT, MOST_THREADS, Mode, Program, Slot, Status
+from netkiln.backends.cpu.target import Target
 from netkiln.errors import InputError, UnsupportedError
 from netkiln.files import pinned, replacing
-from netkiln.plan.target import Target
 from netkiln.runtime.builds import Interface, Options, Variant
-from netkiln.runtime.compiler import Compiler, interpreter_code, kernel_module
+from netkiln.runtime.compiler import Compiler, interpreter_code, kernels_for
 from netkiln.runtime.export import linking, sources
 from netkiln.runtime.export.folder import Export, Layout, require_replaceable, write_manifest
 from netkiln.runtime.memory import address_of
@@ -44,7 +43,7 @@ def export(graph: ir.Graph, folder: Path, target: Target, name: str, options: Op
             weights.finish()
         interface, table = prepared.interface, compiled.program
 
-        module = kernel_module(kernels_of(planned), target)
+        module = kernels_for(planned, target).finish()
         emit_interpreter(module)
         emit_c_interface(module, name, table, weights.size)
         code = compile_module(module)
@@ -94,7 +93,12 @@ def _fixed_workspace(interface: Interface, program: Program) -> int | None:
     if len(fixed) != len(sizes):
         return None
     interpreter, table = link(interpreter_code(host_target())), memoryview(bytearray(program.table))
-    workspace = Workspace(program, {Slot.TABLE: address_of(table), Slot.THREADS: 1, Slot.MODE: Mode.DRY})
+    workspace = Workspace(program, {Slot.TABLE: address_of(table), Slot.MODE: Mode.DRY})
     workspace.set_input_sizes(memoryview(fixed))
-    status = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(interpreter["netkiln_start"])(workspace.address)
-    return workspace.frame[Slot.PEAK] + ALIGNMENT if status == Status.DONE else None
+    start, peak = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(interpreter["netkiln_start"]), 0
+    for threads in range(1, MOST_THREADS + 1):  # their number decides which chains run, and so which buffers exist
+        workspace.frame[Slot.THREADS] = threads
+        if start(workspace.address) != Status.DONE:
+            return None
+        peak = max(peak, workspace.frame[Slot.PEAK])
+    return peak + ALIGNMENT

@@ -17,7 +17,7 @@ from netkiln.runtime.builds import Interface, Port, State
 from netkiln.runtime.conventions import Conventions
 
 if TYPE_CHECKING:
-    from netkiln.plan.target import Target
+    from netkiln.backends.cpu.target import Target
 
 MANIFEST = "netkiln-export.json"
 MISMATCH = "its files are damaged, or come from different exports"
@@ -132,7 +132,7 @@ def _ports(described: list[dict[str, Any]]) -> dict[str, Port]:
 
 
 def _require_runnable(triple: str, features: list[str]) -> None:
-    from netkiln.backends.cpu.host import host_features, host_triple
+    from netkiln.backends.cpu.llvm.host import host_features, host_triple
 
     if _platform(triple) != _platform(host_triple()):
         raise UnsupportedError(f"it is for {triple}, but this machine is {host_triple()}")

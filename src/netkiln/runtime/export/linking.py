@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from netkiln.backends.cpu.target import Target
 from netkiln.errors import Error, UnsupportedError
-from netkiln.plan.target import Target
 
 INSTALL = 'pip install "netkiln[export]"'
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from netkiln import forks
-from netkiln.backends.cpu.link import link
+from netkiln.backends.cpu.llvm.link import link
 from netkiln.errors import InputError, ModelError
 from netkiln.files import pinned
 from netkiln.runtime.arrays import Array, accept, storage_type

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from importlib import resources
 from string import Template
 
-from netkiln.backends.cpu.c_interface import MESSAGE_BYTES, Result, context_bytes, max_rank
-from netkiln.backends.cpu.program import Program
+from netkiln.backends.cpu.runtime.c_interface import MESSAGE_BYTES, Result, context_bytes, max_rank
+from netkiln.backends.cpu.runtime.program import Program
 from netkiln.runtime.arrays import storage_type
 from netkiln.runtime.builds import Interface, Port
 

@@ -1,8 +1,8 @@
 """The machines that a model can be exported for."""
 
-from netkiln.backends.cpu.machine import host_target
+from netkiln.backends.cpu.llvm.machine import host_target
+from netkiln.backends.cpu.target import Target
 from netkiln.errors import UnsupportedError
-from netkiln.plan.target import Target
 
 _AVX2 = frozenset(["sse2", "sse4.1", "avx", "avx2", "fma", "f16c"])
 _AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}

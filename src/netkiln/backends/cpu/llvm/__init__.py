@@ -1,0 +1,1 @@
+"""Writes LLVM IR, compiles it, and links the result into this process."""

@@ -1,0 +1,102 @@
+"""LLVM's side: what this machine's CPU can do, and machine code for any target."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from netkiln import forks
+from netkiln.backends.cpu.llvm.emit import Module
+from netkiln.backends.cpu.llvm.host import host_cpu, host_features, host_triple
+from netkiln.backends.cpu.target import FAMILIES, Target
+from netkiln.errors import UnsupportedError
+
+_NEEDS = {
+    "avx512": {"avx512f", "avx512vl", "avx512bw", "avx512dq"},
+    "avx2": {"avx2", "fma", "f16c"},
+    "neon": {"neon"},
+    "portable": set[str](),
+}
+_WIDE = ("avx512", "avx10", "amx", "evex")
+_ABOVE = {"avx2": _WIDE, "neon": _WIDE, "portable": ("avx", "amx", "evex", "fma", "f16c", "xop", "v")}
+"""For a family, the prefixes of the x86 extensions that its kernels do without."""
+
+
+def host_target() -> Target:
+    """This machine. NETKILN_TARGET may name another family, whose kernels then run here."""
+    family = os.environ.get("NETKILN_TARGET")
+    if not family:
+        return _host()
+    if family not in FAMILIES:
+        raise UnsupportedError(f'NETKILN_TARGET is "{family}", but must be one of {", ".join(FAMILIES)}')
+    host = _host()
+    if family in _ABOVE and host.triple.startswith("x86_64"):
+        kept = frozenset(name for name in host.features if not name.startswith(_ABOVE[family]))
+        host = replace(host, cpu="x86-64", features=kept)
+    return host.shaped_like(family)
+
+
+@functools.cache
+def _host() -> Target:
+    triple = host_triple()
+    features = frozenset(name for name, present in host_features().items() if present)
+    if triple.startswith(("aarch64", "arm64")):
+        features |= {"neon"}
+    target = Target(triple, host_cpu(), features)
+    caches = dict(_cache_sizes())
+    target = replace(target, l2_bytes=caches.get(2, target.l2_bytes), l3_bytes=caches.get(3, target.l3_bytes))
+    return target.shaped_like(next(family for family, needs in _NEEDS.items() if needs <= features))
+
+
+def _cache_sizes() -> Iterator[tuple[int, int]]:
+    """The level and the bytes of each data cache, where the system tells them."""
+    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        if size.with_name("type").read_text().strip() != "Instruction":
+            yield int(size.with_name("level").read_text()), int(size.read_text().strip().removesuffix("K")) << 10
+
+
+@functools.cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = [f"+{name}" for name in sorted(target.features)]
+    if target.triple == host_triple() and target.cpu == host_cpu():
+        # A virtual machine may hide extensions that the CPU's name implies.
+        features = [f"-{name}" for name in host_features() if name not in target.features] + features
+    kind = llvm.Target.from_triple(target.triple)
+    return kind.create_target_machine(target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="default")
+
+
+@contextmanager
+def _optimised(module: Module) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+    """Kernels are written as vector code already, so LLVM only has to tidy them."""
+    with forks.postponed(), llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+        machine = _machine(module.target)
+        parsed.triple, parsed.data_layout = module.target.triple, str(machine.target_data)
+        parsed.verify()
+        with (
+            llvm.create_pipeline_tuning_options() as tuning,
+            llvm.create_pass_builder(machine, tuning) as builder,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
+            passes.add_simplify_cfg_pass()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(parsed, builder)
+        yield machine, parsed
+
+
+def compile_module(module: Module) -> bytes:
+    """Position-independent object code for the module's target."""
+    with _optimised(module) as (machine, parsed):
+        return bytes(machine.emit_object(parsed))
+
+
+def assembly(module: Module) -> str:
+    with _optimised(module) as (machine, parsed):
+        return str(machine.emit_assembly(parsed))

@@ -1,0 +1,70 @@
+"""Microkernels that multiply by signed bytes. Their int32 sums are exact."""
+
+from __future__ import annotations
+
+from netkiln import ir
+from netkiln.backends.cpu.llvm.values import I8, I16, I32, Ptr, Val
+from netkiln.backends.cpu.micro.tile import Microkernel
+from netkiln.backends.cpu.target import Target
+
+_PAIR_PRODUCTS = {
+    128: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    256: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    512: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
+class VnniQuads(Microkernel):
+    """x86's dot product of four unsigned bytes with four signed ones."""
+
+    def __init__(self) -> None:
+        super().__init__(ir.U8, ir.I8, group=4)
+
+    def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * total.ty.lanes}"
+        return total.k.call(name, total.ty, total, left.bits_as(I8), right.bits_as(I8))
+
+
+class NeonQuads(Microkernel):
+    """Arm's dot product of four signed bytes with four more."""
+
+    def __init__(self) -> None:
+        super().__init__(ir.I8, ir.I8, group=4)
+
+    def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return total.k.call(name, total.ty, total, left.bits_as(I8), right.bits_as(I8))
+
+
+class ShortPairs(Microkernel):
+    """For a CPU with no dot product of bytes, or only one that saturates. Both operands are widened to 16 bits."""
+
+    def __init__(self) -> None:
+        super().__init__(ir.I16, ir.I8, group=2)
+
+    @property
+    def spare_registers(self) -> int:
+        return 2  # the products need one until they are added
+
+    def load_columns(self, place: Ptr, lanes: int) -> Val:
+        return place.of(I8).load(2 * lanes).to(I16).bits_as(I32)
+
+    def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
+        total += pair_products(left, right)
+        # LLVM would regroup the sums of an unrolled loop, which sixteen registers cannot hold.
+        return total.k.opaque(total) if total.ty.lanes == 8 and "avx2" in total.k.target.features else total
+
+
+def pair_products(left: Val, right: Val) -> Val:
+    """For each 32-bit lane, the product of the operands' lower halves plus that of their upper halves."""
+    extension, name = _PAIR_PRODUCTS[32 * left.ty.lanes]
+    if extension in left.k.target.features:
+        return left.k.call(name, left.ty, left.bits_as(I16), right.bits_as(I16))
+    return (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
+
+
+def for_bytes(target: Target) -> Microkernel:
+    """The quickest of these that the target has."""
+    if target.features & {"avx512vnni", "avxvnni"} and target.lanes <= (16 if "avx512vnni" in target.features else 8):
+        return VnniQuads()
+    return NeonQuads() if "dotprod" in target.features and target.lanes == 4 else ShortPairs()

@@ -1,0 +1,1 @@
+"""Attention, with a softmax that is updated as the keys go by."""

@@ -1,0 +1,1 @@
+"""Depthwise convolutions and pools, with vectors across the channels."""

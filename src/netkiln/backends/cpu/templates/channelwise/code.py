@@ -1,0 +1,199 @@
+"""Code for depthwise convolutions and pools on channels-last data. Its loops, outermost first:
+
+line     one line of the result
+turn     some runs of that line, whose sums wait in L1 for the epilogue
+run      neighbouring pixels, which share most of what they load
+vector   one vector of channels, whose sums for the whole run stay in registers
+window line   its taps are unrolled
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from netkiln import ir
+from netkiln.backends.cpu.llvm import scalar
+from netkiln.backends.cpu.llvm.denormals import flushing_denormals
+from netkiln.backends.cpu.llvm.emit import Function, Variable
+from netkiln.backends.cpu.llvm.sharing import subroutine
+from netkiln.backends.cpu.llvm.spans import Span, each_period, each_stretch
+from netkiln.backends.cpu.llvm.values import ADDRESS, F32, I64, LINE, U8, Int, Ptr, Val, fma, most, quotient
+from netkiln.backends.cpu.templates.calls import Call
+from netkiln.backends.cpu.templates.channelwise.plan import (
+    PADDING,
+    SOURCE,
+    TURN_BYTES,
+    VECTORS_PER_COLUMN,
+    WEIGHTS,
+    Channelwise,
+)
+from netkiln.backends.cpu.templates.epilogue import Block, Epilogue, pass_epilogue
+from netkiln.backends.cpu.templates.rows import Walk, fill_table, first_taps, pass_axis
+from netkiln.backends.cpu.templates.settings import Combine
+from netkiln.plan.template import Scheduled
+from netkiln.plan.windows import taps_of
+
+_MOST_FETCHES = 32
+_ROOM_IN_L1 = 24 << 10
+
+
+def combined(combine: Combine, total: Val, x: Val, weight: Val | None) -> Val:
+    if weight is not None:
+        return fma(x, weight, total)
+    return total + x if combine == "sum" else scalar.apply_map(ir.Max(), [ir.F32, ir.F32], [total, x])
+
+
+class _Run(NamedTuple):
+    """What shapes the innermost loops."""
+
+    combine: Combine
+    pixels: int
+    taps: int
+    step: int
+    dilation: int
+    """Those three are along the run."""
+    new_lines: int
+    """How many lines of the window no earlier line of the result has read."""
+    is_masked: bool
+    overflows_l1: bool
+
+    @property
+    def columns(self) -> list[int]:
+        """Those of the source that it reads, counted from the first."""
+        pixels, taps = range(self.pixels), range(self.taps)
+        return sorted({pixel * self.step + tap * self.dilation for pixel in pixels for tap in taps})
+
+
+class _Layer(NamedTuple):
+    """A `Channelwise` in generated code. Its Python values are compiled in, and the rest are the call's arguments."""
+
+    run: _Run
+    source: Ptr
+    offset: Int
+    padding: Ptr
+    weights: Ptr | None
+    outer: tuple[Walk, ...]
+    """The axes that number the lines of the result."""
+    along: Walk
+    """The last axis. Its taps are left to the run."""
+    runs: Int
+    window_lines: Int
+    channels: Int
+    table_bytes: Int
+    epilogue: Epilogue
+
+
+def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
+    *outer, last = p.axes
+    element, window_lines = scalar.storage_type(p.source_dtype), taps_of(outer)
+    new_lines = min(outer[-1].step, outer[-1].taps)
+    run = _Run(p.combine, p.pixels, last.taps, last.step, last.dilation, new_lines, p.channels % p.lanes != 0, False)
+    read_bytes = window_lines * len(run.columns) * p.channels * element.bits // 8
+    # Every column is checked against the edge, padded or not, since the last run may reach past the end.
+    extent, stride, before, length = map(call.word, (last.extent, last.stride, last.before, last.places or 0))
+    layer = _Layer(
+        run=run._replace(overflows_l1=read_bytes > _ROOM_IN_L1),
+        source=call.buffer(SOURCE, element),
+        offset=call.word(p.offset),
+        padding=call.buffer(PADDING, element),
+        weights=call.buffer(WEIGHTS, F32) if p.combine == "weigh" else None,
+        outer=tuple(pass_axis(call, axis) for axis in outer),
+        along=Walk(extent, stride, step=last.step, before=before, length=length),
+        runs=call.word(p.runs.extent),
+        window_lines=call.word(window_lines),
+        channels=call.word(p.channels),
+        table_bytes=call.word(p.table_bytes),
+        epilogue=pass_epilogue(call, kernel, row_axis=1, grain=VECTORS_PER_COLUMN * p.lanes),
+    )
+    call.continue_with(_compute_region, layer)
+
+
+def _compute_region(call: Call, layer: _Layer) -> None:
+    k, run, lanes = call.k, layer.run, call.k.target.lanes
+    table, sums = call.scratch.of(I64), (call.scratch + layer.table_bytes).of(F32)
+    channels = call.columns.times(VECTORS_PER_COLUMN * lanes, layer.channels)
+    pixel_floats = channels.size + (lanes - 1) & -lanes
+    runs_in_turn = most(quotient(TURN_BYTES // (4 * run.pixels), pixel_floats), 1)
+    with each_period(k, call.rows, layer.runs) as (line, runs):
+        starts = first_taps(layer.outer, line)
+        with each_stretch(k, runs, runs_in_turn) as turn:
+            with flushing_denormals(k, run.combine == "weigh"), k.loop(turn.start, turn.stop) as number:
+                first_column = layer.along.first_tap(number * run.pixels)
+                places = [*starts, k.vector(run.columns, I64) + first_column]
+                fill_table(table, [*layer.outer, layer.along], places, layer.source + layer.offset, layer.padding)
+                own_sums = _Sums(sums + (number - turn.start) * run.pixels * pixel_floats, pixel_floats)
+                window = _Window(table, layer.window_lines, layer.weights)
+                _compute_run(k, run, window, channels, own_sums, _next_run(layer, starts, first_column))
+            pixels = turn.times(run.pixels, layer.along.extent)
+            layer.epilogue.finish(Block(pixels.start, pixels.size, channels, (line,)), sums, pixel_floats)
+
+
+class _Window(NamedTuple):
+    table: Ptr
+    """For each line of the window, the address of each column that the run reads."""
+    lines: Int
+    weights: Ptr | None
+
+
+class _Sums(NamedTuple):
+    start: Ptr
+    pixel_floats: Int
+
+
+class _NextRun(NamedTuple):
+    """What the next run will be the first to read."""
+
+    start: Ptr
+    """In the last line of its window."""
+    line_stride: Int
+
+
+def _next_run(layer: _Layer, starts: list[Int], first_column: Int) -> _NextRun:
+    start = layer.source + (layer.offset + (first_column + layer.run.columns[-1] + 1) * layer.along.stride)
+    for first_tap, axis in zip(starts, layer.outer, strict=True):
+        start += (first_tap + (axis.taps - 1) * axis.dilation) * axis.stride
+    return _NextRun(start, layer.outer[-1].stride * layer.outer[-1].dilation)
+
+
+@subroutine
+def _compute_run(k: Function, run: _Run, window: _Window, channels: Span, sums: _Sums, following: _NextRun) -> None:
+    lanes, element = k.target.lanes, following.start.element
+    identity = ir.identity_of("max" if run.combine == "max" else "sum", ir.F32)
+    with k.loop(channels.start, channels.stop, lanes) as channel:
+        mask = k.first_lanes(channels.stop - channel, lanes) if run.is_masked else None
+        totals = [k.var(k.const(identity, F32.times(lanes))) for _ in range(run.pixels)]
+        _fetch_share(run, following, channel)
+        with k.loop(window.lines) as line:
+            addresses = window.table + line * len(run.columns)
+            weights = window.weights and window.weights + (channel * window.lines + line * lanes) * run.taps
+            loaded: dict[int, Val] = {}
+            for at, column in enumerate(run.columns):
+                place = Ptr(addresses[at].to(ADDRESS), element) + channel
+                if run.overflows_l1:  # so the next vectors of channels would each wait for L2
+                    (place.of(U8) + LINE).prefetch(1)
+                _add_column(run, totals, column, place.load(lanes, mask).to(F32), weights, loaded)
+        for pixel, total in enumerate(totals):
+            (sums.start + (pixel * sums.pixel_floats + channel - channels.start)).store(total.get())
+
+
+def _add_column(
+    run: _Run, totals: list[Variable], column: int, x: Val, weights: Ptr | None, loaded: dict[int, Val]
+) -> None:
+    """Adds one column of the source to every pixel whose window has it. `loaded` keeps each tap's weights."""
+    for tap in range(run.taps):
+        pixel, between = divmod(column - tap * run.dilation, run.step)
+        if between or not 0 <= pixel < run.pixels:
+            continue
+        if weights is not None and tap not in loaded:
+            loaded[tap] = (weights + tap * x.ty.lanes).load(x.ty.lanes)
+        totals[pixel].set(combined(run.combine, totals[pixel].get(), x, loaded.get(tap)))
+
+
+def _fetch_share(run: _Run, following: _NextRun, channel: Val) -> None:
+    """Each vector of channels fetches its share of the next run's new pixels, so that memory is never waited for."""
+    pixels, element_bytes = run.pixels * run.step, following.start.element.bits // 8
+    share_bytes = pixels * channel.k.target.lanes * element_bytes
+    fetches = [(line, offset) for line in range(run.new_lines) for offset in range(0, share_bytes, LINE)]
+    for line, offset in fetches[:_MOST_FETCHES]:
+        share = following.start + (channel * pixels - line * following.line_stride)
+        (share.of(U8) + offset).prefetch(2)

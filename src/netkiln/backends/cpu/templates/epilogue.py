@@ -1,0 +1,122 @@
+"""Runs a template's epilogue on results that lie in scratch.
+
+The large templates keep their epilogues in functions of their own, which they call by address. All a model's products
+then share one function, and only the short epilogues differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+from netkiln.backends.cpu.llvm import scalar
+from netkiln.backends.cpu.llvm.spans import Span
+from netkiln.backends.cpu.llvm.values import ADDRESS, I64, LINE, U8, Int, Ptr, Ty, Val
+from netkiln.backends.cpu.templates.calls import Argument, Call, Entry
+from netkiln.backends.cpu.templates.expressions import Evaluator
+from netkiln.plan.template import Scheduled
+from netkiln.plan.terms import Store, dense_accesses
+
+
+class Block(NamedTuple):
+    """Some rows of a result. Rows differ in one coordinate, and columns are the last."""
+
+    row: Int
+    """That coordinate of the first row."""
+    count: Int
+    columns: Span
+    others: tuple[Int, ...]
+    """The remaining coordinates, in order."""
+    step: Int = 1
+    """How much the coordinate grows from row to row."""
+
+    @property
+    def words(self) -> list[Int]:
+        return [self.row, self.count, self.step, *self.columns, *self.others]
+
+
+class Epilogue(NamedTuple):
+    finisher: Val
+    fetcher: Val | None
+    arguments: Ptr
+
+    def finish(self, block: Block, totals: Ptr, stride: Int) -> None:
+        """Computes and stores the block, whose totals lie in rows that are `stride` elements apart."""
+        k = self.finisher.k
+        k.call_void(self.finisher, self.arguments.address, *map(k.int, block.words), totals.address, k.int(stride))
+
+    def prefetch(self, block: Block) -> None:
+        """Starts to fetch what `finish` will read and write, while the block's totals are still to be computed."""
+        assert self.fetcher is not None
+        k = self.fetcher.k
+        k.call_void(self.fetcher, self.arguments.address, *map(k.int, block.words))
+
+
+def pass_epilogue(
+    call: Call, kernel: Scheduled, row_axis: int, grain: int, fetch_level: Literal[1, 2] | None = None
+) -> Epilogue:
+    """Writes the kernel's epilogue, and adds it to the call's arguments. Its own follow, so nothing else may.
+
+    A block's rows run along the coordinate `row_axis`. Its columns are as `finish_row` takes them.
+    """
+    own: list[Argument] = []
+    finisher = call.address(_write_finisher(call, own, kernel, row_axis, grain))
+    fetcher = fetch_level and call.address(_write_fetcher(call, own, kernel, row_axis, fetch_level))
+    epilogue = Epilogue(finisher, fetcher, call.later_arguments())
+    call.arguments += own
+    return epilogue
+
+
+def _block_types(kernel: Scheduled) -> list[Ty]:
+    return [I64] * (len(kernel.coordinates) + 3)
+
+
+@contextmanager
+def _each_row(e: Evaluator, kernel: Scheduled, row_axis: int) -> Iterator[tuple[Val, list[Int], Span]]:
+    """A loop over the rows of the block that the function is given. Gives each one's number, place and columns."""
+    first_row, count, step, start, stop, *others = e.k.parameters[1 : 1 + len(_block_types(kernel))]
+    with e.k.loop(count) as nth:
+        yield nth, [*others[:row_axis], first_row + nth * step, *others[row_axis:]], Span(start, stop)
+
+
+def _write_finisher(call: Call, arguments: list[Argument], kernel: Scheduled, row_axis: int, grain: int) -> Entry:
+    e = Evaluator(call.k.module.draft(None, ADDRESS, *_block_types(kernel), ADDRESS, I64), arguments)
+    *_, address, stride = e.k.parameters
+    totals = Ptr(address, scalar.register_type(kernel.template.total_dtype))
+    e.hoist(kernel.store)
+    with _each_row(e, kernel, row_axis) as (nth, place, columns):
+        finish_row(e, kernel, place, columns, totals + nth * stride, grain)
+    return e.finish("epilogue")
+
+
+def _write_fetcher(
+    call: Call, arguments: list[Argument], kernel: Scheduled, row_axis: int, level: Literal[1, 2]
+) -> Entry:
+    e = Evaluator(call.k.module.draft(None, ADDRESS, *_block_types(kernel)), arguments)
+    *outer, column = kernel.coordinates
+    # What every row reads, such as a bias, is in cache already.
+    accesses = [x for x in dense_accesses(kernel.store, column) if not x.index.variables.isdisjoint(outer)]
+    with _each_row(e, kernel, row_axis) as (_, place, columns):
+        e.known.update(zip(kernel.coordinates, (*place, columns.start), strict=True))
+        for access in accesses:
+            first = e.element_address(access)
+            with e.k.loop(0, columns.size * (first.element.bits // 8), LINE) as offset:
+                (first.of(U8) + offset).prefetch(level, write=isinstance(access, Store))
+    return e.finish("fetch")
+
+
+def finish_row(e: Evaluator, kernel: Scheduled, place: Sequence[Int], columns: Span, totals: Ptr, grain: int) -> None:
+    """Finishes a stretch of the last coordinate, whose results start at `totals`. `place` gives the other coordinates.
+
+    The stretch starts at a multiple of `grain`, and stops at one or at the coordinate's end.
+    """
+    *outer, column = kernel.coordinates
+    lanes = e.k.target.lanes
+    # Several vectors at once let the steps of a long formula overlap.
+    width = next((n * lanes for n in (4, 2) if grain % (n * lanes) == 0 == column.extent % (n * lanes)), lanes)
+    with e.scope(dict(zip(outer, place, strict=True))):
+        e.hoist(kernel.store)
+        for _ in e.vector_loop(column, *columns, is_aligned=grain % width == 0, width=width):
+            e.known[kernel.total] = (totals + (e.value(column) - columns.start)).load(width)
+            e.store(kernel.store)

@@ -1,0 +1,1 @@
+"""Code for the generic kernels, which compute whatever no template claims."""

@@ -1,0 +1,127 @@
+"""Copies a band of an image into the planes that the pixelwise template computes from.
+
+Everything here writes whole vectors, from low addresses to high. So a write may overrun its end, into what the next
+one covers, or into the spare floats at the end of a plane. No read overruns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from netkiln.backends.cpu.llvm.emit import Function
+from netkiln.backends.cpu.llvm.sharing import subroutine
+from netkiln.backends.cpu.llvm.values import F32, Int, Ptr, Val, least, load_transposed, spaced
+from netkiln.plan.loops import SHORT_STRIDE
+
+
+class Source(NamedTuple):
+    """The part of a band that lies inside the image. Strides count floats."""
+
+    start: Ptr
+    channel_stride: Int
+    row_stride: Int
+    column_stride: Int
+    rows: Int
+    columns: Int
+
+
+class Planes(NamedTuple):
+    """Where it goes: into one plane for each channel."""
+
+    start: Ptr
+    stride: Int
+    pitch: Int
+    """The distance between rows."""
+    first: Int
+    """The place of the first element. All before it is padding, and so is all between and after the rows."""
+    size: Int
+
+
+def stage(k: Function, source: Source, planes: Planes, channels: int, fill: float, is_channels_last: bool) -> None:
+    padding, distance = k.const(fill, F32), source.column_stride
+    if is_channels_last:
+        _stage_channels_last(k, channels, source, planes, padding)
+    else:
+        is_near = isinstance(distance, int) and 0 < distance <= SHORT_STRIDE
+        _stage_channels_first(
+            k, distance if isinstance(distance, int) and is_near else None, source, planes, channels, padding
+        )
+
+
+@subroutine
+def _stage_channels_first(
+    k: Function, short_stride: int | None, source: Source, planes: Planes, channels: Int, padding: Val
+) -> None:
+    source = source._replace(column_stride=short_stride or source.column_stride)
+    with k.loop(channels) as channel:
+        plane, image = planes.start + channel * planes.stride, source.start + channel * source.channel_stride
+        _row_by_row(
+            k,
+            source,
+            planes,
+            lambda row, place: _copy_row(k, image + row * source.row_stride, source, plane + place),
+            lambda start, stop: _fill(k, plane, start, stop, padding),
+        )
+
+
+@subroutine
+def _stage_channels_last(k: Function, channels: int, source: Source, planes: Planes, padding: Val) -> None:
+    def copy(row: Val, place: Val) -> None:
+        pixels = source.start + row * source.row_stride
+        transpose(k, pixels, source.column_stride, source.columns, channels, planes.start + place, planes.stride)
+
+    def fill(start: Int, stop: Int) -> None:
+        with k.when(start < stop), k.loop(channels) as channel:
+            _fill(k, planes.start + channel * planes.stride, start, stop, padding)
+
+    _row_by_row(k, source, planes, copy, fill)
+
+
+def _row_by_row(
+    k: Function, source: Source, planes: Planes, copy: Callable[[Val, Val], None], fill: Callable[[Int, Int], None]
+) -> None:
+    filled = k.var(0)
+    with k.loop(source.rows) as row:
+        place = row * planes.pitch + planes.first
+        fill(filled.get(), place)
+        copy(row, place)
+        filled.set(place + source.columns)
+    fill(filled.get(), planes.size)
+
+
+def _fill(k: Function, plane: Ptr, start: Int, stop: Int, padding: Val) -> None:
+    with k.loop(start, stop, k.target.lanes) as at:
+        (plane + at).store(padding.splat(k.target.lanes))
+
+
+def _copy_row(k: Function, row: Ptr, source: Source, destination: Ptr) -> None:
+    lanes, distance, count = k.target.lanes, source.column_stride, source.columns
+    for has_vectors in k.either(isinstance(distance, int) and count >= lanes):
+        if has_vectors and isinstance(distance, int):
+            with k.loop(0, count, lanes) as step:
+                at = least(step, count - lanes)  # the last vector overlaps the one before
+                (destination + at).store(spaced(row + at * distance, distance, lanes))
+        elif isinstance(distance, int) and distance == 1:
+            destination.store(row.load(lanes, k.first_lanes(count, lanes)))
+        else:
+            with k.loop(count) as at:
+                destination[at] = row[at * distance]
+
+
+def transpose(k: Function, source: Ptr, stride: Int, rows: Int, columns: int, destination: Ptr, apart: Int) -> None:
+    """Write each column of the source as a row. Those are `apart` floats apart, and are written in whole vectors."""
+    lanes = k.target.lanes
+    whole = columns - columns % lanes
+
+    def square(places: list[Ptr], first_row: Val, column: Int, width: int) -> None:
+        for at, vector in enumerate(load_transposed([place + column for place in places], width)):
+            (destination + ((column + at) * apart + first_row)).store(vector)
+
+    with k.loop(0, rows, lanes) as first_row:
+        places = [source + least(first_row + row, rows - 1) * stride for row in range(lanes)]
+        if whole:
+            with k.loop(0, whole, lanes) as column:
+                square(places, first_row, column, lanes)
+        if whole < columns:
+            square(places, first_row, whole, columns - whole)

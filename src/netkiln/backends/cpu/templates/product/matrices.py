@@ -1,0 +1,59 @@
+"""Lays a contraction out for the product template."""
+
+from __future__ import annotations
+
+from netkiln import ir
+from netkiln.backends.cpu.micro.floats import BF16_PAIRS, FLOATS, Floats
+from netkiln.backends.cpu.micro.tile import Microkernel, pad_depth
+from netkiln.backends.cpu.target import Target
+from netkiln.backends.cpu.templates.product.coded_panels import compressed_weights
+from netkiln.backends.cpu.templates.product.plan import Weights
+from netkiln.backends.cpu.templates.settings import Settings
+from netkiln.ir import Value, dims
+from netkiln.plan.contractions import MatrixProduct, rows_in_place
+from netkiln.plan.views import VIEWS
+
+_WORTH_HALVING = 1 << 16
+"""Fewer weights than this stay in cache anyway, so widening them in the tile would only cost time."""
+_FEW_COLUMNS = 2
+"""With no more columns than this, dot products along the depth fill vectors better than a tile does."""
+
+
+def microkernel_for(weights: Value, settings: Settings) -> Microkernel:
+    """How to multiply by these float32 weights. Large ones that were stored in 16 bits stay so."""
+    if not weights.is_constant:
+        return FLOATS
+    if settings.precision == "bf16":
+        return BF16_PAIRS if settings.target.has_fast_bf16 else Floats(stored=ir.BF16)
+    if dims.high(weights.size) < _WORTH_HALVING:
+        return FLOATS
+    while weights.node is not None and isinstance(weights.op, (*VIEWS, ir.Cast)) and weights.dtype == ir.F32:
+        weights = weights.node.operands[0]
+    is_cheap_to_widen = weights.dtype == ir.BF16 or (weights.dtype == ir.F16 and "f16c" in settings.target.features)
+    return Floats(stored=weights.dtype) if is_cheap_to_widen else FLOATS
+
+
+def claim_contract(op: ir.Contract, a: Value, b: Value, settings: Settings) -> Value | None:
+    product = MatrixProduct.of(op, a, b)
+    if product is None or a.dtype != ir.F32:
+        return None
+    # The right operand is the one that is packed, which is free for a constant.
+    if a.is_constant or (dims.high(product.counts[-1]) <= _FEW_COLUMNS and not b.is_constant):
+        product = product.swapped()
+    _, rows, depth, columns = product.counts
+    is_worth_packing = rows != 1 or product.right.is_constant
+    if depth == 1 or dims.high(columns) <= _FEW_COLUMNS or not is_worth_packing:
+        return None
+
+    right = product.right_matrices()
+    right = right.reshape(right.shape[0], 1, depth, columns)
+    weights = compressed_weights(right, settings.target)
+    weights = weights or Weights.of(right, microkernel_for(right, settings).best_tile(settings.target, columns))
+    left = product.left_rows().astype(weights.tile.micro.left)
+    return product.result_from(multiply(left, weights, product.batch_rank, settings.target))
+
+
+def multiply(left: Value, weights: Weights, batch_rank: int, target: Target) -> Value:
+    """[*batch, *rows, depth] times the weights, as [groups, rows, columns]."""
+    source, offset, batch, rows = rows_in_place(pad_depth(left, weights.multiple), batch_rank)
+    return weights.multiply(weights.template(target, batch, rows, offset), source)

@@ -1,0 +1,1 @@
+"""TopK, sorts and non-maximum suppression."""

@@ -1,0 +1,1 @@
+"""Reading an image at positions that arrive as data."""

@@ -1,0 +1,1 @@
+"""Winograd's convolution, which trades multiplications for additions and larger weights."""

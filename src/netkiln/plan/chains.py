@@ -1,0 +1,266 @@
+"""Chooses which neighbouring launches become chains. `chain.py` says what a chain is."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from netkiln.ir import Dim, Node, Value, dims
+from netkiln.plan.chain import Chain, Pace, Prospects, Stage, Strip
+from netkiln.plan.launch import buffers_of, launch_node, launch_of
+from netkiln.plan.lines import Lined, Reach, in_lines
+from netkiln.plan.regions import Need
+from netkiln.plan.runs import Block
+from netkiln.plan.windows import Axis
+
+_MOST_STAGES = 10
+_SMALLEST_RESULT = 16 << 10
+"""In bytes. A launch whose buffers are all smaller has too little traffic to save."""
+
+# The rest were fitted on Zen 3, in ticks. To check one, change it and race the published models.
+_USUAL_THREADS = 2
+_SHARE_OF_CACHE = 0.6
+"""How much of its own cache a thread's band may fill. The rest is for kernels' scratch, and for conflicts."""
+_TICKS_PER_SHARED_BYTE = 0.25
+"""What a read or a write costs more in the shared cache than in a thread's own."""
+_TICKS_PER_FAR_BYTE = 0.5
+"""The same for memory."""
+_TICKS_PER_MOVED_BYTE = 0.12
+_TICKS_PER_BARRIER = 10_000
+_TICKS_PER_CALL = 1_000
+
+
+def X(name: str, default: float) -> float:
+    return float(dict(x.split("=") for x in os.environ.get("X", "").split(",") if x).get(name, default))
+
+
+def with_chains(block: Block) -> list[Node]:
+    def may_join(node: Node) -> bool:
+        op, buffers = launch_of(node), [value for value in buffers_of(node) if not value.is_constant]
+        is_large = max(map(block.estimates.bytes, buffers)) >= _SMALLEST_RESULT
+        return is_large and not op.checks and isinstance(op.kernel.scratch_bytes, int) and bool(op.kernel.needs)
+
+    chains: list[tuple[range, Node]] = []
+    for run in block.runs(may_join) if X("chain", 1) else ():
+        lined = in_lines(block.nodes[run.start : run.stop], block.estimates)
+        chains += _best_chains(block, run, lined)
+    return block.replaced(chains)
+
+
+def _best_chains(block: Block, run: range, lined: Sequence[Lined | None]) -> list[tuple[range, Node]]:
+    """Of all the ways to cut a run into chains and single launches, the one that saves the most."""
+    # For the first n launches: the most that they can save, and the length of the last chain that does so.
+    best: list[tuple[float, int]] = [(0.0, 1)]
+    for end in range(1, len(run) + 1):
+        best.append((best[end - 1][0], 1))
+        draft = _Draft(block, run.start + end)
+        for length in range(1, min(end, _MOST_STAGES) + 1):
+            if not draft.prepend(lined[end - length]):
+                break
+            if length > 1:
+                best[end] = max(best[end], (best[end - length][0] + draft.judge().saving, length), key=lambda x: x[0])
+
+    chains, end = [], len(run)
+    while end:
+        length = best[end][1]
+        if length > 1:
+            draft = _Draft(block, run.start + end)
+            for launch in reversed(lined[end - length : end]):
+                draft.prepend(launch)
+            chains.append((draft.positions, draft.launch()))
+        end -= length
+    return chains[::-1]
+
+
+class _Margins(NamedTuple):
+    """How far past a band's own lines a stage reaches, in its own lines or in a value's."""
+
+    behind: int
+    ahead: int
+    resumes_at: int = 0
+    """For a value: the first line that is touched when a thread goes on from the band before."""
+
+    def in_lines_of(self, reach: Reach) -> _Margins:
+        """The margins in a value, of a stage that has these in its own lines."""
+        after = reach.span - reach.step - reach.before
+        ahead = self.ahead * reach.step
+        return _Margins(self.behind * reach.step + reach.before, ahead + after, ahead - reach.before)
+
+    def joined(self, other: _Margins | None) -> _Margins:
+        if other is None:
+            return self
+        resumes_at = min(self.resumes_at, other.resumes_at)
+        return _Margins(max(self.behind, other.behind), max(self.ahead, other.ahead), resumes_at)
+
+
+class _Member(NamedTuple):
+    lined: Lined
+    rate: Fraction
+    margins: _Margins
+
+
+class _Judgement(NamedTuple):
+    saving: float
+    """In ticks, at the usual sizes."""
+    prospects: Prospects
+    room: int
+    """The bytes that a band's lines may fill."""
+
+
+class _Draft:
+    """A chain that grows backwards from its last launch, since a stage's margins follow from those of its readers."""
+
+    def __init__(self, block: Block, end: int) -> None:
+        self._block, self._size, self.positions = block, block.estimates.size, range(end, end)
+        self._members: list[_Member] = []
+        """The last first."""
+        self._rates: dict[Value, Fraction] = {}
+        """In lines for each line of the last launch."""
+        self._lines: dict[Value, Dim] = {}
+        self._read: dict[Value, _Margins] = {}
+        self._touched: dict[Value, _Margins] = {}
+        self._whole: set[Value] = set()
+        """The values that must be complete before the chain starts."""
+
+    def prepend(self, lined: Lined | None) -> bool:
+        """Adds the launch before the others, if it can advance with them. If not, the draft is of no more use."""
+        if lined is None or (self._members and lined.lines.samples != self._members[0].lined.lines.samples):
+            return False
+        writes = [reach for reach in lined.reaches if reach.writes]
+        reads = [reach for reach in lined.reaches if not reach.writes]
+        rates = (self._rates[reach.value] / reach.step for reach in writes + reads if reach.value in self._rates)
+        rate = next(rates, None if self._members else Fraction(1))
+        if rate is None:
+            return False  # it has nothing to do with the others
+
+        self._whole |= lined.whole
+        for reach in writes + reads:
+            if self._rates.setdefault(reach.value, rate * reach.step) != rate * reach.step:
+                self._whole.add(reach.value)
+        if not self._whole.isdisjoint(lined.node.outputs):
+            return False
+
+        # It must compute every line that a later stage reads.
+        wanted = [(self._read[reach.value], reach.step) for reach in writes if reach.value in self._read]
+        behind = max([0, *(math.ceil(read.behind / step) for read, step in wanted)])
+        ahead = max([0, *(math.ceil(read.ahead / step) for read, step in wanted)])
+        if (behind or ahead) and not launch_of(lined.node).kernel.may_overlap:
+            return False
+        margins = _Margins(behind, ahead)
+        for reach in lined.reaches:
+            in_value, self._lines[reach.value] = margins.in_lines_of(reach), reach.lines
+            self._touched[reach.value] = in_value.joined(self._touched.get(reach.value))
+            if not reach.writes:
+                self._read[reach.value] = in_value.joined(self._read.get(reach.value))
+        self._members.append(_Member(lined, rate, margins))
+        self.positions = range(self.positions.start - 1, self.positions.stop)
+        return True
+
+    @property
+    def _scale(self) -> int:
+        """How many lines of the last launch make a step, such that every stage has a whole number."""
+        return math.lcm(*(member.rate.denominator for member in self._members))
+
+    def _is_strip(self, value: Value) -> bool:
+        return self._block.is_private(value, self.positions)
+
+    def _line_bytes(self, value: Value) -> float:
+        samples = self._members[0].lined.lines.samples
+        return self._block.estimates.bytes(value) / max(self._size(samples) * self._size(self._lines[value]), 1)
+
+    def _ticks_per_byte(self, working_set: float) -> float:
+        """For memory that is used again after the threads have together touched so many bytes."""
+        caches = self._block.caches
+        if working_set <= _USUAL_THREADS * caches.own * 0.75:
+            return 0.0
+        return X("l3", _TICKS_PER_SHARED_BYTE) if working_set <= caches.shared / 2 else X("mem", _TICKS_PER_FAR_BYTE)
+
+    def judge(self) -> _Judgement:
+        size, scale, estimates = self._size, self._scale, self._block.estimates
+        last = self._members[0].lined.lines
+        steps = max(size(last.samples) * math.ceil(size(last.count) / scale), 1)
+
+        # The band is as tall as the cache allows, but tall enough for every kernel to run well.
+        step_bytes = sum(float(self._rates[value]) * scale * self._line_bytes(value) for value in self._touched)
+        kept_bytes = {x: (each.ahead - each.resumes_at) * self._line_bytes(x) for x, each in self._touched.items()}
+        weights = {x for member in self._members for x in member.lined.node.operands if x.is_constant}
+        budget = X("share", _SHARE_OF_CACHE) * self._block.caches.own
+        room = int(budget - min(sum(map(estimates.bytes, weights)), budget / 2))
+        band = max((room - sum(kept_bytes.values())) // max(step_bytes, 1), 1)
+        ticks = seam = rereading = 0.0
+        for lined, rate, margins in self._members:
+            work, lines = launch_of(lined.node).kernel.work, max(size(lined.lines.samples * lined.lines.count), 1)
+            rows_per_step = max(size(work.rows.extent) / lines * float(rate) * scale, 1)
+            band = max(band, math.ceil(size(work.rows.least) / rows_per_step))
+            ticks += size(work.ticks)
+            seam += size(work.ticks) / lines * (margins.behind + margins.ahead)
+            rereading += min(size(work.rows.overhead), size(work.columns.overhead))
+        band = min(band, math.ceil(steps / _USUAL_THREADS), math.ceil(size(last.count) / scale) or 1)
+        bands = steps / band
+
+        # The first touch of a value that outlives the chain costs the same either way. All others now hit the band.
+        chained = self._ticks_per_byte(_USUAL_THREADS * (band * step_bytes + sum(kept_bytes.values())))
+        touches = dict.fromkeys(self._touched, 0)
+        for member in self._members:
+            for value in {reach.value for reach in member.lined.reaches}:
+                touches[value] += 1
+        gain = (len(self._members) - 1) * X("barrier", _TICKS_PER_BARRIER) - bands * len(self._members) * X(
+            "call", _TICKS_PER_CALL
+        )
+        for value, count in touches.items():
+            separate = self._ticks_per_byte(2 * estimates.bytes(value))
+            gain += (count - (not self._is_strip(value))) * estimates.bytes(value) * max(separate - chained, 0)
+            gain -= bands * kept_bytes[value] * X("move", _TICKS_PER_MOVED_BYTE) * self._is_strip(value)
+
+        step_ticks = max(ticks / steps, 1)
+        gain += rereading  # the run weighs what each thread reads again, which separate launches pay a part of too
+        prospects = Prospects(math.ceil(100 * gain / max(ticks, 1)), math.ceil(100 * seam / step_ticks))
+        idle = (-steps % _USUAL_THREADS) * step_ticks
+        weights_ticks = sum(size(launch_of(member.lined.node).kernel.work.rows.overhead) for member in self._members)
+        return _Judgement(gain - idle - (_USUAL_THREADS - 1) * (seam + weights_ticks), prospects, room)
+
+    def launch(self) -> Node:
+        members, scale, judgement = self._members[::-1], self._scale, self.judge()
+        nodes, samples = [member.lined.node for member in members], members[0].lined.lines.samples
+        values = list(dict.fromkeys(value for node in nodes for value in buffers_of(node)))
+        buffers, private = [x for x in values if not self._is_strip(x)], [x for x in values if self._is_strip(x)]
+        slot_of = {value: slot for slot, value in enumerate(buffers + private)}
+
+        stages = []
+        for lined, rate, margins in members:
+            kernel, slots = launch_of(lined.node).kernel, tuple(slot_of[x] for x in buffers_of(lined.node))
+            pace = Pace(lined.lines.count, int(rate * scale), margins.behind, margins.ahead)
+            stages.append(Stage(kernel, slots, pace, dims.floordiv(kernel.work.rows.extent, samples * pace.lines)))
+        strips = {value: self._strip(value, samples, scale) for value in self._touched}
+
+        # The steps must cover every line of what outlives the chain. Lines of a strip that nothing reads are left out.
+        lasting = [
+            stage for stage, node in zip(stages, nodes, strict=True) if not all(map(self._is_strip, node.outputs))
+        ]
+        steps = dims.maximum(*(dims.ceildiv(stage.pace.lines, stage.pace.rate) for stage in lasting or stages))
+        step_bytes = sum(strip.pace.rate * strip.line_bytes for strip in strips.values())
+        kept_bytes = sum((strip.pace.ahead - strip.kept) * strip.line_bytes for strip in strips.values())
+        fitting = dims.floordiv(judgement.room - kept_bytes, step_bytes)
+        efficient = (dims.ceildiv(x.kernel.work.rows.least, x.pace.rate * x.rows_per_line) for x in stages)
+        band = dims.minimum(dims.maximum(1, fitting, *efficient), steps)
+
+        written = {value for node in nodes for value in node.outputs}
+        needs = [self._need(value, slot_of[value], value in written, samples) for value in buffers]
+        own_strips = tuple(strips[value] for value in private)
+        chain = Chain(tuple(stages), own_strips, tuple(needs), len(buffers), samples, steps, band, judgement.prospects)
+        origins = [origin for node in nodes for origin in launch_of(node).origins]
+        return launch_node(chain, buffers, written, origins, members=nodes)
+
+    def _strip(self, value: Value, samples: Dim, scale: int) -> Strip:
+        margins, lines = self._touched[value], self._lines[value]
+        pace = Pace(lines, int(self._rates[value] * scale), margins.behind, margins.ahead)
+        return Strip(pace, margins.resumes_at, dims.floordiv(value.size, samples * lines) * value.dtype.itemsize)
+
+    def _need(self, value: Value, slot: int, writes: bool, samples: Dim) -> Need:
+        """Each sample's steps stay within that sample."""
+        if value in self._whole or value not in self._touched:
+            return Need(slot, (), writes)
+        return Need(slot, (Axis(samples, dims.floordiv(value.size, samples)),), writes)
