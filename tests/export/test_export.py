@@ -11,18 +11,17 @@ from support.compiled import random_array, random_inputs, trace
 
 import netkiln
 from netkiln import ir
-from netkiln.backends.cpu.runtime.driver import kernels_of
-from netkiln.backends.cpu.runtime.interpreter import emit_interpreter
 from netkiln.backends.cpu.llvm.machine import compile_module, host_target
+from netkiln.backends.cpu.planning import plan
+from netkiln.backends.cpu.runtime.interpreter import emit_interpreter
 from netkiln.ops.activations import Gelu
 from netkiln.ops.attention import Attention
 from netkiln.ops.convolution import Conv
 from netkiln.ops.normalization import LayerNorm
 from netkiln.ops.pooling import MaxPool
 from netkiln.ops.quantization import BlockMatMul, IntegerMatMul
-from netkiln.backends.cpu.planning import plan
 from netkiln.reference import evaluate
-from netkiln.runtime.compiler import kernel_module
+from netkiln.runtime.compiler import kernels_for
 from netkiln.runtime.export.targets import TARGETS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is left out")
@@ -150,7 +149,7 @@ def test_an_export_replaces_an_earlier_one_but_no_file_that_was_added(tmp_path):
 )
 def test_the_runtime_cross_compiles(family, triple, magic):
     target = replace(TARGETS[family], triple=triple)
-    module = kernel_module(kernels_of(plan(network(), target)), target)
+    module = kernels_for(plan(network(), target), target).finish()
     emit_interpreter(module)
     assert compile_module(module).startswith(magic)
 

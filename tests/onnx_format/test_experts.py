@@ -8,10 +8,10 @@ from support.onnx_cases import ENGINES
 from support.single_nodes import Fixed, assert_matches, check_node, on_both_engines, save_node
 
 import netkiln
-from netkiln.backends.cpu.runtime.driver import kernels_of
 from netkiln.backends.cpu.llvm.machine import host_target
-from netkiln.errors import ModelError, UnsupportedError
 from netkiln.backends.cpu.planning import plan
+from netkiln.errors import ModelError, UnsupportedError
+from netkiln.plan.launch import single_launches
 
 EXPERTS, WIDTH, INNER, TOKENS = 5, 128, 64, 7
 SWIGLU = {
@@ -150,7 +150,8 @@ def test_only_the_chosen_experts_are_computed(tmp_path):
     inputs[2].array[1] = np.nan
     feeds = save_node(path := tmp_path / "model.onnx", "MoE", inputs, k=2, activation_type="silu")
     with_any_number_of_tokens(path)
-    assert [kernel.kind for kernel in kernels_of(plan(netkiln.load(path), host_target()))].count("expert_product") == 2
+    kernels = {node.op.kernel for node in single_launches(plan(netkiln.load(path), host_target()))}
+    assert [kernel.kind for kernel in kernels].count("expert_product") == 2
     want = ENGINES["onnxruntime"](path, feeds)["y0"]
     assert np.isfinite(want).all()
     model = netkiln.compile(path, threads=3)

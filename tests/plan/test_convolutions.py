@@ -122,7 +122,7 @@ def test_a_bias_after_merged_symbolic_axes_needs_no_division():
     w, bias = random_array(rng, (6, 5, 1, 1)), random_array(rng, (6,))
     graph = trace(lambda x: Conv((1, 1), (1, 1), ((0, 0), (0, 0)))(x, w, bias), x=("n", 5, "h", "w"))
     (launch,) = launches(graph)
-    assert not any(isinstance(term, Quotient) for term in launch.op.invocations[0].kernel.store.walk())
+    assert not any(isinstance(term, Quotient) for term in launch.op.kernel.store.walk())
     assert_agrees(graph, {"n": 2, "h": 5, "w": 7})
 
 
@@ -136,7 +136,7 @@ def test_lines_of_padding_are_skipped_unless_a_weight_is_infinite(depth, outputs
         return ir.current_builder().add(op, [x.moveaxis(-1, 1), ir.constant(w)], None, "direct")[0].moveaxis(1, -1)
 
     graph = trace(function, x=("n", 8, "w", depth))
-    assert launches(graph)[0].op.invocations[0].kernel.template.skips_padding == (poison == 1)
+    assert launches(graph)[0].op.kernel.template.skips_padding == (poison == 1)
     assert_agrees(graph, {"n": 1, "w": 1}, {"n": 3, "w": 17})
 
 
@@ -155,7 +155,7 @@ def test_weights_times_long_rows(rows):
 def test_a_pool_skips_taps_that_are_always_padding():
     graph = trace(SumPool((300, 90), (300, 2), (1, 2), ((0, 293), (1, 180))), x=("n", 5, 7, 7))
     (launch,) = launches(graph)
-    assert launch.op.invocations[0].kernel.template.taps == 7 * 4
+    assert launch.op.kernel.template.taps == 7 * 4
     assert_agrees(graph, {"n": 2})
 
 

@@ -9,9 +9,9 @@ from support.compiled import assert_agrees, kernel_kinds, random_array, trace
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm import machine
+from netkiln.backends.cpu.templates.pixelwise.plan import Pixelwise
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import MaxPool, SumPool
-from netkiln.backends.cpu.templates.pixelwise.plan import Pixelwise
 
 SEEDS = range(int(os.environ.get("NETKILN_TEST_SEEDS", 12)))
 

@@ -10,7 +10,6 @@ from netkiln.errors import InputError
 from netkiln.ops.indexing import GatherElements, NonZero
 from netkiln.ops.normalization import LayerNorm, Softmax
 from netkiln.ops.reductions import ArgMax, ArgMin, Cumulative, ReduceL2, ReduceLogSumExp
-from netkiln.plan.launch import THREADS
 
 FEW_RESULTS = {
     "all": (lambda x: x.sum(), (70_001,)),
@@ -30,8 +29,8 @@ FEW_RESULTS = {
 def test_few_results_take_many_threads_which_change_nothing(rng, name):
     function, shape = FEW_RESULTS[name]
     graph = trace(function, x=shape)
-    first = launches(graph)[0].op.invocations[0].kernel
-    assert ir.dims.substitute(first.tasks, {THREADS: 4}) > 1
+    first = launches(graph)[0].op.kernel
+    assert first.work.rows.extent * first.work.columns.extent > 1
     assert_agrees(graph, tolerance=1e-4)
 
 

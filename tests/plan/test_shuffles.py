@@ -15,7 +15,7 @@ def guarded(seed, rng, monkeypatch):
 
 def only_kernel(graph):
     (launch,) = launches(graph)
-    return launch.op.invocations[0].kernel
+    return launch.op.kernel
 
 
 @pytest.mark.parametrize(("seed", "dtype"), list(enumerate([ir.F32, ir.F32, ir.F16, ir.I64, ir.U8, ir.I8])))

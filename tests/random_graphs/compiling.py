@@ -1,5 +1,6 @@
 """Compiles a case under its settings."""
 
+import functools
 import os
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
@@ -9,11 +10,19 @@ import netkiln
 from netkiln.backends.cpu.llvm.machine import host_target
 from netkiln.runtime import compiler
 
+_compile_interpreter = compiler.interpreter_code.__wrapped__
 _FINE_DIVISION = {
-    "netkiln.plan.template._WORK_PER_TASK": 1,
-    "netkiln.plan.loops._CHUNK": 32,
+    "netkiln.backends.cpu.schedule.TICKS_WORTH_A_THREAD": 1,
     "netkiln.plan.partials._BLOCK_ELEMENTS": 16,
     "netkiln.plan.partials._BLOCK_ROWS": 3,
+    # Every chain that is possible then looks worthwhile, on any number of threads, and has bands of one step.
+    "netkiln.plan.chains._SMALLEST_RESULT": 0,
+    "netkiln.plan.chains._TICKS_PER_BARRIER": 10**12,
+    "netkiln.backends.cpu.templates.product.plan._ROWS_WORTH_A_CALL": 1,
+    "netkiln.backends.cpu.templates.product.plan._ROWS_WORTH_STREAMING_WEIGHTS": 1,
+    "netkiln.plan.batches._TRAFFIC_PER_WEIGHT_BYTE": 10**-6,
+    "netkiln.plan.batches._SHARE_OF_OWN_CACHE": 0,
+    "netkiln.plan.batches._SHARE_OF_SHARED_CACHE": 0,
 }
 
 
@@ -22,15 +31,21 @@ def _with_caches(target, l2_bytes):
     return replace(target, **{name: max(size * l2_bytes // target.l2_bytes, 256) for name, size in sizes.items()})
 
 
+@functools.cache
+def _interpreter(target, divides_finely):
+    """It does not depend on the caches, so one compile serves them all. The scheduler's thresholds are compiled in."""
+    return _compile_interpreter(target)
+
+
 def rounds_operands(case):
     """Whether products round both operands to bfloat16. It must be asked inside `compiler_for`."""
-    return case.precision == "bf16" and any("bf16" in feature for feature in host_target().features)
+    return case.precision == "bf16" and host_target().has_fast_bf16
 
 
 @contextmanager
 def compiler_for(case):
     """Gives a function from a count of threads to a model. All its models share their builds."""
-    builds, build, interpreter_code = {}, compiler.Compiler.build, compiler.interpreter_code
+    builds, build = {}, compiler.Compiler.build
 
     def build_once(self, graph, variant, *arguments, **settings):
         if variant not in builds:
@@ -46,8 +61,9 @@ def compiler_for(case):
         usual = host_target()
         target = _with_caches(usual, case.cache_bytes or usual.l2_bytes)
         patches.enter_context(mock.patch.object(compiler, "host_target", lambda: target))
-        # The interpreter does not depend on the caches, so one compile of it serves them all.
-        patches.enter_context(mock.patch.object(compiler, "interpreter_code", lambda _: interpreter_code(usual)))
+        patches.enter_context(
+            mock.patch.object(compiler, "interpreter_code", lambda _: _interpreter(usual, case.divides_finely))
+        )
         if case.layers:
             patches.enter_context(mock.patch.object(compiler.Compiler, "build", build_once))
         for name, value in _FINE_DIVISION.items() if case.divides_finely else ():

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from netkiln import ir
-from netkiln.plan.launch import Launch
+from netkiln.plan.launch import Launch, members_of, with_members
 from netkiln.runtime import compiler
 from random_graphs.bounds import Allowance, bound_outputs
 from random_graphs.compiling import compiler_for, rounds_operands
@@ -55,14 +55,18 @@ class _Tap(ir.Call, abstract=True):
 
 def _tap_kernels(planned, saboteur, taps):
     """Makes each float output of a planned graph's launches pass through the saboteur."""
-    nodes = []
-    for node in planned.nodes:
+    nodes, singles = [], [node for node in with_members(planned.nodes) if not members_of(node)]
+    last_writers = {y: node for node in singles for y in node.outputs}
+    for node in singles:
         nodes.append(node)
         for body in node.op.bodies():
             _tap_kernels(body, saboteur, taps)
-        if isinstance(node.op, Launch) and (y := node.outputs[0]).dtype in ir.FLOATS:
-            node.outputs = (ir.Value(y.type, y.builder, node), *node.outputs[1:])
-            taps.append(ir.Node(_Tap(saboteur, len(taps)), node.outputs[:1], (y,), node.origin))
+        if isinstance(node.op, Launch) and (y := node.outputs[0]).dtype in ir.FLOATS and last_writers[y] is node:
+            untapped = ir.Value(y.type, y.builder, node)
+            for earlier in nodes:  # several launches may each write a part of it
+                earlier.inputs = tuple(untapped if x is y else x for x in earlier.inputs)
+                earlier.outputs = tuple(untapped if x is y else x for x in earlier.outputs)
+            taps.append(ir.Node(_Tap(saboteur, len(taps)), (untapped,), (y,), node.origin))
             nodes.append(taps[-1])
     planned.nodes = nodes
     return planned

@@ -8,6 +8,7 @@ from support.rewriting import normal
 import netkiln
 from netkiln import ir
 from netkiln.backends.cpu.llvm.machine import host_target
+from netkiln.backends.cpu.planning import plan
 from netkiln.errors import InputError
 from netkiln.ops.activations import Relu
 from netkiln.ops.convolution import Conv
@@ -15,7 +16,6 @@ from netkiln.ops.indexing import NonZero, ScatterND
 from netkiln.ops.normalization import LayerNorm
 from netkiln.ops.sequences import SequenceConcat, SequenceInsert
 from netkiln.plan.launch import Launch
-from netkiln.backends.cpu.planning import plan
 from netkiln.quantize import quantize
 from netkiln.reference import evaluate
 from netkiln.rewrite import firings, rewrite
@@ -289,7 +289,7 @@ def test_a_sequence_that_grows_is_collected():
 def test_weights_that_are_inputs_are_packed_before_the_loop():
     graph = trace(lambda h, r, n: ir.loop(n, [h], lambda _, h: ir.Step([h @ r]))[0], h=(9, 35), r=(35, 35), n=COUNT)
     launches = [node.op for node in body_of(plan(graph, host_target())).nodes if isinstance(node.op, Launch)]
-    assert [invocation.kernel.kind for op in launches for invocation in op.invocations] == ["product"]
+    assert [op.kernel.kind for op in launches] == ["product"]
     model, h = netkiln.compile(graph), normal(9, 35)
     for n in (0, 3):
         got = model.run({"h": h, "r": R, "n": np.array(n)})["y0"]

@@ -8,10 +8,10 @@ import pytest
 from support.processes import linux_only, start_python
 
 from netkiln.backends.cpu.llvm.emit import Module
-from netkiln.backends.cpu.runtime.interpreter import emit_interpreter
 from netkiln.backends.cpu.llvm.link import link, link_with_llvm
 from netkiln.backends.cpu.llvm.machine import assembly, compile_module, host_target
 from netkiln.backends.cpu.llvm.values import ADDRESS, F64, U8, U16, U32, Ptr
+from netkiln.backends.cpu.runtime.interpreter import emit_interpreter
 from netkiln.backends.cpu.target import Target
 
 

@@ -126,7 +126,8 @@ def test_ctrl_c_stops_a_long_run_that_has_no_loop():
         except KeyboardInterrupt:
             (workspace,) = next(iter(model._variants.values()))._idle
             position = workspace.frame[netkiln.backends.cpu.runtime.program.Slot.POSITION]
-            print(position < len(workspace.program.table) // 16, model.run({"x": small, "at": 0})["output"])
+            left = len(workspace.program.table) // 8 - position  # of which each of the launches has over 8 words
+            print(left > 150 * 8, model.run({"x": small, "at": 0})["output"])
     """)
     assert process.stdout.readline() == "[0. 0.]\n"
     time.sleep(0.2)

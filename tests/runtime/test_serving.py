@@ -73,7 +73,7 @@ def test_threads_start_when_needed_sleep_when_idle_and_end_with_the_model():
     assert is_right(closed, 0)
     assert is_right(dropped, 0)
     workers = threads() - before
-    assert len(workers) == 6
+    assert len(workers) == 3  # which both models share
     assert eventually(lambda: all("sleeping" in (worker / "status").read_text() for worker in workers))
     assert is_right(closed, 1)
     closed.close()

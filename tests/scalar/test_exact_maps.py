@@ -9,8 +9,8 @@ from support.lanes import SETUPS, Job, all_pairs, corners, map_job, module_of, r
 from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.machine import assembly, compile_module
-from netkiln.ir.dtypes import BY_NAME, NAMES, bit_width
 from netkiln.backends.cpu.target import Target
+from netkiln.ir.dtypes import BY_NAME, NAMES, bit_width
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

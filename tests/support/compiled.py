@@ -5,8 +5,8 @@ import numpy as np
 import netkiln
 from netkiln import ir
 from netkiln.backends.cpu.llvm.machine import host_target
-from netkiln.plan.launch import Launch
 from netkiln.backends.cpu.planning import plan
+from netkiln.plan.launch import single_launches
 from netkiln.reference import evaluate
 from netkiln.rewrite import rewrite
 
@@ -54,13 +54,16 @@ def assert_agrees(graph, *sizes, tolerance=1e-5, **options):
                 np.testing.assert_allclose(got[name].astype(float), want.astype(float), 0, tolerance * float(scale))
 
 
+def planned(graph):
+    return plan(ir.rebuild(graph, optimistic=True), host_target())
+
+
 def launches(graph):
-    nodes = plan(ir.rebuild(graph, optimistic=True), host_target()).walk()
-    return [node for node in nodes if isinstance(node.op, Launch)]
+    return single_launches(planned(graph))
 
 
 def kernel_kinds(graph):
-    return [call.kernel.kind for node in launches(graph) for call in node.op.invocations]
+    return [node.op.kernel.kind for node in launches(graph)]
 
 
 def stored_bits(graph, count):

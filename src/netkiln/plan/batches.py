@@ -12,10 +12,10 @@ from netkiln.plan.launch import THREADS, Batches, launch_of
 from netkiln.plan.lines import accesses_of
 from netkiln.plan.runs import Block
 
-_SHARE_OF_CACHE = 0.25
-"""How much of the shared cache the values of the samples may fill. Weights stream through the rest."""
-_TRAFFIC_PER_WEIGHT_BYTE = 2
-"""The weights are read again for every few samples, so those must move this much more than that."""
+_SHARE_OF_OWN_CACHE, _SHARE_OF_SHARED_CACHE = 0.5, 0.25
+"""How much of the caches the values of the samples may fill. Weights stream through the rest."""
+_TRAFFIC_PER_WEIGHT_BYTE = 0.5
+"""The weights are read again for every few samples, so those must move this many bytes for each of theirs."""
 
 
 def with_batches(block: Block) -> list[Node]:
@@ -72,7 +72,8 @@ def _traffic(block: Block, node: Node) -> tuple[float, int]:
 def _worthwhile_part(block: Block, positions: range) -> range:
     """Without the launches at its end that are mostly weights, as the last layers of an image network are."""
     balances = (
-        values * X("w", 2) - weights for values, weights in (_traffic(block, block.nodes[at]) for at in positions)
+        values - weights * X("w", _TRAFFIC_PER_WEIGHT_BYTE)
+        for values, weights in (_traffic(block, block.nodes[at]) for at in positions)
     )
     totals = list(itertools.accumulate(balances, initial=0.0))
     return positions[: totals.index(max(totals))]
@@ -89,7 +90,9 @@ def _batches(block: Block, positions: range, samples: Dim) -> Node | None:
     busiest = max(members, key=lambda node: _traffic(block, node)[0])
     touched = (x for x in (*busiest.operands, *busiest.outputs) if not x.is_constant)
     sample_bytes = dims.floordiv(sum(x.size * x.dtype.itemsize for x in touched), samples)
-    room = int(X("bshare", _SHARE_OF_CACHE) * block.caches.shared) + THREADS * (block.caches.own // 2)
+    room = int(X("bshare", _SHARE_OF_SHARED_CACHE) * block.caches.shared) + THREADS * int(
+        _SHARE_OF_OWN_CACHE * block.caches.own
+    )
     at_once = dims.floordiv(room, sample_bytes) + 1
     if isinstance(samples, int) and dims.low(dims.substitute(at_once, {THREADS: 1})) >= samples:
         return None

@@ -181,7 +181,7 @@ class _Draft:
     def judge(self) -> _Judgement:
         size, scale, estimates = self._size, self._scale, self._block.estimates
         last = self._members[0].lined.lines
-        steps = max(size(last.samples) * math.ceil(size(last.count) / scale), 1)
+        steps = max(size(last.samples) * math.ceil(size(last.each) / scale), 1)
 
         # The band is as tall as the cache allows, but tall enough for every kernel to run well.
         step_bytes = sum(float(self._rates[value]) * scale * self._line_bytes(value) for value in self._touched)
@@ -192,13 +192,13 @@ class _Draft:
         band = max((room - sum(kept_bytes.values())) // max(step_bytes, 1), 1)
         ticks = seam = rereading = 0.0
         for lined, rate, margins in self._members:
-            work, lines = launch_of(lined.node).kernel.work, max(size(lined.lines.samples * lined.lines.count), 1)
+            work, lines = launch_of(lined.node).kernel.work, max(size(lined.lines.samples * lined.lines.each), 1)
             rows_per_step = max(size(work.rows.extent) / lines * float(rate) * scale, 1)
             band = max(band, math.ceil(size(work.rows.least) / rows_per_step))
             ticks += size(work.ticks)
             seam += size(work.ticks) / lines * (margins.behind + margins.ahead)
             rereading += min(size(work.rows.overhead), size(work.columns.overhead))
-        band = min(band, math.ceil(steps / _USUAL_THREADS), math.ceil(size(last.count) / scale) or 1)
+        band = min(band, math.ceil(steps / _USUAL_THREADS), math.ceil(size(last.each) / scale) or 1)
         bands = steps / band
 
         # The first touch of a value that outlives the chain costs the same either way. All others now hit the band.
@@ -232,7 +232,7 @@ class _Draft:
         stages = []
         for lined, rate, margins in members:
             kernel, slots = launch_of(lined.node).kernel, tuple(slot_of[x] for x in buffers_of(lined.node))
-            pace = Pace(lined.lines.count, int(rate * scale), margins.behind, margins.ahead)
+            pace = Pace(lined.lines.each, int(rate * scale), margins.behind, margins.ahead)
             stages.append(Stage(kernel, slots, pace, dims.floordiv(kernel.work.rows.extent, samples * pace.lines)))
         strips = {value: self._strip(value, samples, scale) for value in self._touched}
 

@@ -18,8 +18,8 @@ from netkiln.plan.windows import Axis
 
 class Lines(NamedTuple):
     samples: Dim
-    count: Dim
-    """In each sample."""
+    each: Dim
+    """How many lines each sample has."""
 
 
 class Reach(NamedTuple):
@@ -58,8 +58,8 @@ class Access(NamedTuple):
 
     def reach(self, lines: Lines) -> Reach | None:
         """If the kernel has these lines."""
-        if dims.divide_exactly(self.parts, lines.samples * lines.count) is not None:
-            return Reach(self.value, self.writes, lines.count)
+        if dims.divide_exactly(self.parts, lines.samples * lines.each) is not None:
+            return Reach(self.value, self.writes, lines.each)
         window = self.window
         if window is None or Lines(self.parts, window.extent) != lines:
             return None
@@ -129,7 +129,7 @@ class _Finder:
             yield Lines(known.samples, largest.window.extent)
         yield known
         # An upsampling has one line for every two of its result's.
-        if (each := dims.divide_exactly(largest.parts, known.samples)) is not None and _whole_ratio(known.count, each):
+        if (each := dims.divide_exactly(largest.parts, known.samples)) is not None and _whole_ratio(known.each, each):
             yield Lines(known.samples, each)
 
     def try_lines(self, node: Node, accesses: Sequence[Access], candidates: Iterator[Lines]) -> None:
@@ -139,7 +139,7 @@ class _Finder:
         rows = launch_of(node).kernel.work.rows.extent
         largest = max((self._estimates.bytes(access.value) for access in accesses if not access.writes), default=0)
         for lines in candidates:
-            if lines.count == 1 or dims.divide_exactly(rows, lines.samples * lines.count) is None:
+            if lines.each == 1 or dims.divide_exactly(rows, lines.samples * lines.each) is None:
                 continue
             reaches = [access.reach(lines) for access in accesses]
             if any(access.writes and reach is None for access, reach in zip(accesses, reaches, strict=True)):
@@ -151,7 +151,7 @@ class _Finder:
             self._of_launches[node] = lines
             for reach in filter(None, reaches):
                 known = self._of_values.get(reach.value)
-                if known is None or (known.samples == lines.samples and _whole_ratio(reach.lines, known.count)):
+                if known is None or (known.samples == lines.samples and _whole_ratio(reach.lines, known.each)):
                     self._of_values[reach.value] = Lines(lines.samples, reach.lines)
             return
 
@@ -161,12 +161,7 @@ class _Finder:
         reaches, whole = [], set()
         for access in accesses:
             reach, known = access.reach(lines), self._of_values.get(access.value)
-            if (
-                reach
-                and known
-                and known.samples == lines.samples
-                and (factor := _whole_ratio(known.count, reach.lines))
-            ):
+            if reach and known and known.samples == lines.samples and (factor := _whole_ratio(known.each, reach.lines)):
                 reaches.append(reach.in_finer_lines(factor))
             elif access.writes:
                 return None

@@ -20,7 +20,7 @@ def conditions_of(graph: ir.Graph) -> dict[ir.Node, list[OutputSet]]:
     defined_by: defaultdict[ir.Node, list[ir.Symbol]] = defaultdict(list)
     for symbol, node in definers.items():
         defined_by[node].append(symbol)
-    wanted_by: defaultdict[ir.Value | ir.Symbol, OutputSet] = defaultdict(int)
+    wanted_by: defaultdict[object, OutputSet] = defaultdict(int)  # for each value and symbol
     for position, y in enumerate(graph.outputs.values()):
         for part in (y, *ir.symbols_of(y.shape)):
             wanted_by[part] |= 1 << position

@@ -45,7 +45,8 @@ class Term(metaclass=_Interning):
 
     @functools.cached_property
     def can_fail(self) -> bool:
-        return isinstance(self, Lookup) or any(part.can_fail for part in self.parts)
+        is_checked = isinstance(self, Lookup) and self.check != UNCHECKED
+        return is_checked or any(part.can_fail for part in self.parts)
 
     def walk(self) -> list[Term]:
         """Itself and all its parts, each once."""
@@ -119,6 +120,10 @@ class Remainder(Atom):
     @property
     def bound(self) -> Dim:
         return self.divisor
+
+
+UNCHECKED = -1
+"""The check of a `Lookup` whose positions are constants, all of them in range."""
 
 
 class Lookup(Atom):

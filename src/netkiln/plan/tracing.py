@@ -61,6 +61,10 @@ class Tracer:
         """A number from the data as an index along an axis. The kernel checks it, unless it is known to be in range."""
         if (known := _as_index(position, self.buffers)) is not None and known.is_within(extent):
             return known
+        if isinstance(position, terms.Load) and (table := self.buffers[position.slot]).is_constant:
+            numbers = table.constant()
+            if numbers.min() >= 0 and numbers.max() < ir.dims.low(extent):
+                return Index.of(terms.Lookup(position, extent, terms.UNCHECKED))
         if node not in self.checks:
             self.checks.append(node)
         return Index.of(terms.Lookup(position, extent, self.checks.index(node)))

@@ -25,8 +25,8 @@ def subroutine(
     @functools.wraps(body)
     def call(k: Function, form: _Form, /, *arguments: Any) -> None:
         words = list(_words_of(k, arguments))
-        key = body, form, _mapped(arguments, lambda leaf: leaf.element if isinstance(leaf, Ptr) else 0)
-        key += tuple(word.ty for word in words)
+        pointees = _mapped(arguments, lambda leaf: leaf.element if isinstance(leaf, Ptr) else 0)
+        key = body, form, pointees, tuple(word.ty for word in words)
         if key not in k.module.written:
             function = k.module.draft(None, *(word.ty for word in words))
             parameters = iter(function.parameters)
@@ -34,7 +34,7 @@ def subroutine(
             def receive(leaf: object) -> object:
                 return Ptr(next(parameters), leaf.element) if isinstance(leaf, Ptr) else next(parameters)
 
-            body(function, form, *_mapped(arguments, receive))
+            body(function, form, *_mapped(arguments, receive))  # type: ignore[call-arg]
             k.module.written[key] = k.module.add(function, body.__name__.strip("_"))
         k.call_void(k.module.written[key], *words)
 

@@ -27,10 +27,10 @@ _MOST_PANELS_TOGETHER = 4
 class Rows(NamedTuple):
     """The left operand. For each tap, the table has MAX_ROWS addresses.
 
-    An odd count above 1 is rounded up, which halves the code. So one more row must be readable, and have room for sums.
+    An odd height above 1 is rounded up, which halves the code. So one more row must be readable, and have room for sums.
     """
 
-    count: Int
+    height: Int
     table: Ptr
     taps: Int
     steps: Int
@@ -44,7 +44,8 @@ class Panels(NamedTuple):
     """The right operand."""
 
     first: Ptr
-    count: Int = 1
+    number: Int = 1
+    """How many the rows meet."""
     apart: Int = 0
     """The bytes from one to the next."""
     palette: Ptr | None = None
@@ -80,16 +81,16 @@ def multiply_tile(k: Function, tile: Tile, rows: Rows, panels: Panels, sums: Sum
     steps = rows.steps if isinstance(rows.steps, int) and is_short else None
     step_bytes = rows.step_bytes if isinstance(rows.step_bytes, int) and rows.step_bytes <= LINE else None
     # A caller that fetches ahead shares the general function with the products, unless its weights are coded.
-    has_one_panel = isinstance(panels.count, int) and panels.count == 1 and (ahead is None or bool(tile.header_bytes))
+    has_one_panel = isinstance(panels.number, int) and panels.number == 1 and (ahead is None or bool(tile.header_bytes))
     _multiply(k, _Form(tile, steps, step_bytes, has_one_panel), rows, panels, sums, ahead)
 
 
 @subroutine
 def _multiply(k: Function, form: _Form, rows: Rows, panels: Panels, sums: Sums, ahead: Ahead | None) -> None:
     rows = rows._replace(steps=form.steps or rows.steps, step_bytes=form.step_bytes or rows.step_bytes)
-    panels = panels._replace(count=1) if form.has_one_panel else panels
+    panels = panels._replace(number=1) if form.has_one_panel else panels
     heights = sorted({1, *range(2, form.tile.rows, 2), form.tile.rows}, reverse=True)
-    count = k.int(rows.count)
+    count = k.int(rows.height)
     rounded = select((count == 1) | (count == form.tile.rows), count, count + 1 & -2)
     for height in k.switch(rounded, heights):
         _Multiplication(k, form.tile, height, rows, panels, ahead).store_to(sums)
@@ -118,7 +119,7 @@ class _Multiplication:
 
     def _runs_of_panels(self) -> list[tuple[Int, Int, int]]:
         """One or two rows have too few sums to keep the multipliers busy, so they meet several panels together."""
-        tile, count = self.tile, self.panels.count
+        tile, count = self.tile, self.panels.number
         wanted = _INDEPENDENT_SUMS // (self.height * tile.vectors)
         together = min(wanted, tile.rows // self.height, _MOST_PANELS_TOGETHER)
         if together <= 1 or self.height > 2 or tile.header_bytes or isinstance(count, int):

@@ -25,6 +25,10 @@ def build_program(graph: ir.Graph, kernels: Kernels, store: StoreWeight, *, prof
     return _Driver(kernels, store, profile).program(graph)
 
 
+def _name(node: Node) -> str | None:
+    return None if node.origin is None else str(node.origin)
+
+
 class _Driver:
     def __init__(self, kernels: Kernels, store: StoreWeight, profile: bool) -> None:
         self.table = Table()
@@ -145,7 +149,7 @@ class _Driver:
             case ir.Call() as op:
                 self._host_call(places, node, op)
             case op:
-                raise UnsupportedError(f"{op.name} cannot be compiled", node=node.origin and str(node.origin))
+                raise UnsupportedError(f"{op.name} cannot be compiled", node=_name(node))
 
     def _host_call(self, places: Places, node: Node, op: ir.Call) -> None:
         table = self.table
@@ -155,7 +159,7 @@ class _Driver:
             for y in node.outputs
         ]
         symbols = {symbol: table.dim(symbol) for symbol in op.symbols}
-        self.calls.append(HostCall(op, symbols, inputs, results, node.origin and str(node.origin)))
+        self.calls.append(HostCall(op, symbols, inputs, results, _name(node)))
         table.emit(Code.CALL, len(self.calls) - 1)
         for y, result in zip(node.outputs, results, strict=True):
             for wanted, got in zip(y.shape, result.shape, strict=True):

@@ -147,7 +147,7 @@ class Table:
 
     def launch(self, record: Sequence[int | Held], faults: Sequence[Fault]) -> None:
         """The record stays in the frame, so each launch only copies into it those words that may have changed."""
-        start, changing = len(self._first_values), []
+        start, changing = len(self._first_values), list[int]()
         for word in record:
             register = self.register(0 if isinstance(word, Held) else word)
             if isinstance(word, Held) and word.register in self._unchanging_registers:

@@ -65,7 +65,7 @@ def emit_chain(call: Call, chain: Chain, routines: Sequence[Routine]) -> tuple[D
     scratch_offset = header_bytes + -header_bytes % LINE
     strips_offset = scratch_offset + stage_bytes + -stage_bytes % LINE
     counts = chain.steps, chain.band, len(chain.strips), len(chain.stages), scratch_offset, strips_offset
-    description = _Description(*map(call.word, counts), call.later_arguments())  # type: ignore[call-arg]
+    description = _Description._make([*map(call.word, counts), call.later_arguments()])
 
     # A strip has a spare line of cache, into which a move may overrun.
     sizes = [(dims.floordiv(strip.bytes_for(chain.band), LINE) + 2) * LINE for strip in chain.strips]

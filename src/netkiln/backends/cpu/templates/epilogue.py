@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.spans import Span
-from netkiln.backends.cpu.llvm.values import ADDRESS, I64, LINE, U8, Int, Ptr, Ty, Val
+from netkiln.backends.cpu.llvm.values import ADDRESS, I32, I64, LINE, U8, Int, Ptr, Ty, Val
 from netkiln.backends.cpu.templates.calls import Argument, Call, Entry
 from netkiln.backends.cpu.templates.expressions import Evaluator
 from netkiln.plan.template import Scheduled
@@ -24,7 +24,7 @@ class Block(NamedTuple):
 
     row: Int
     """That coordinate of the first row."""
-    count: Int
+    height: Int
     columns: Span
     others: tuple[Int, ...]
     """The remaining coordinates, in order."""
@@ -33,18 +33,25 @@ class Block(NamedTuple):
 
     @property
     def words(self) -> list[Int]:
-        return [self.row, self.count, self.step, *self.columns, *self.others]
+        return [self.row, self.height, self.step, *self.columns, *self.others]
 
 
 class Epilogue(NamedTuple):
     finisher: Val
     fetcher: Val | None
     arguments: Ptr
+    scratch: Ptr
+    can_fail: bool
+    """Whether it checks indices."""
 
     def finish(self, block: Block, totals: Ptr, stride: Int) -> None:
         """Computes and stores the block, whose totals lie in rows that are `stride` elements apart."""
         k = self.finisher.k
-        k.call_void(self.finisher, self.arguments.address, *map(k.int, block.words), totals.address, k.int(stride))
+        addresses = self.arguments.address, totals.address, self.scratch.address
+        status = k.call(self.finisher, I32, *addresses, k.int(stride), *map(k.int, block.words))
+        if self.can_fail:
+            with k.when(status != 0):
+                k.ret(status)
 
     def prefetch(self, block: Block) -> None:
         """Starts to fetch what `finish` will read and write, while the block's totals are still to be computed."""
@@ -63,7 +70,7 @@ def pass_epilogue(
     own: list[Argument] = []
     finisher = call.address(_write_finisher(call, own, kernel, row_axis, grain))
     fetcher = fetch_level and call.address(_write_fetcher(call, own, kernel, row_axis, fetch_level))
-    epilogue = Epilogue(finisher, fetcher, call.later_arguments())
+    epilogue = Epilogue(finisher, fetcher, call.later_arguments(), call.scratch, kernel.store.can_fail)
     call.arguments += own
     return epilogue
 
@@ -75,18 +82,19 @@ def _block_types(kernel: Scheduled) -> list[Ty]:
 @contextmanager
 def _each_row(e: Evaluator, kernel: Scheduled, row_axis: int) -> Iterator[tuple[Val, list[Int], Span]]:
     """A loop over the rows of the block that the function is given. Gives each one's number, place and columns."""
-    first_row, count, step, start, stop, *others = e.k.parameters[1 : 1 + len(_block_types(kernel))]
+    first_row, count, step, start, stop, *others = e.k.parameters[-len(_block_types(kernel)) :]
     with e.k.loop(count) as nth:
         yield nth, [*others[:row_axis], first_row + nth * step, *others[row_axis:]], Span(start, stop)
 
 
 def _write_finisher(call: Call, arguments: list[Argument], kernel: Scheduled, row_axis: int, grain: int) -> Entry:
-    e = Evaluator(call.k.module.draft(None, ADDRESS, *_block_types(kernel), ADDRESS, I64), arguments)
-    *_, address, stride = e.k.parameters
+    e = Evaluator(call.k.module.draft(I32, ADDRESS, ADDRESS, ADDRESS, I64, *_block_types(kernel)), arguments)
+    _, address, _, stride = e.k.parameters[:4]  # the arguments and scratch are where a kernel has them
     totals = Ptr(address, scalar.register_type(kernel.template.total_dtype))
     e.hoist(kernel.store)
     with _each_row(e, kernel, row_axis) as (nth, place, columns):
         finish_row(e, kernel, place, columns, totals + nth * stride, grain)
+    e.k.ret(0)
     return e.finish("epilogue")
 
 

@@ -73,9 +73,12 @@ class Evaluator(Call):
             yield from self._whole_vectors(var, start, stop, width)
             return
         if k.target.has_masks:  # they cost nothing, so one copy serves
-            with k.loop(start, stop, width) as at, self.scope({var: at}):
-                with self.lanes(var, k.first_lanes(stop - at, width), width):
-                    yield
+            with (
+                k.loop(start, stop, width) as at,
+                self.scope({var: at}),
+                self.lanes(var, k.first_lanes(stop - at, width), width),
+            ):
+                yield
             return
         end = start + (stop - start & -width)
         if dims.high(var.extent) >= width:
@@ -192,6 +195,8 @@ class Evaluator(Call):
 
     def _lookup(self, term: terms.Lookup) -> Val:
         k, position, size = self.k, self.value(term.position), self.dim(term.extent)
+        if term.check == terms.UNCHECKED:
+            return position
         wrapped = select(position < 0, position + size, position)
         bad = self._live(wrapped.to(U64) >= k.int(size).to(U64))
         with k.when(bad.any()):

@@ -252,7 +252,7 @@ class _Work:
 class _Terms(NamedTuple):
     planes: Ptr
     distances: Ptr
-    count: Int
+    number: Int
     weights: Ptr | None
     """For each term, one for each output of the tile."""
 
@@ -284,7 +284,7 @@ def _sweep(
             for offset in range(0, 4 * tile.vectors * lanes, LINE):
                 (results.start + (output * results.apart + 4 * first + offset)).prefetch(2, write=True)
         start = terms.planes + first
-        with k.loop(terms.count) as term:
+        with k.loop(terms.number) as term:
             weights = terms.weights and terms.weights + term * tile.outputs
             _add_term(combine, tile, totals, start + terms.distances[term].to(I64), weights)
 

@@ -261,6 +261,6 @@ class _BlockBySheaf:
         k, group = self.k, self.tile.micro.group
         with k.when(k.int(tile_rows.start) == self.block.start):
             decode_slab(k, self.tile, slab.weights, rows.taps, rows.steps, self.layer.palette, self.decoded)
-        rows = rows._replace(count=tile_rows.size, steps=rows.steps * group, step_bytes=4)
+        rows = rows._replace(height=tile_rows.size, steps=rows.steps * group, step_bytes=4)
         ahead = ahead._replace(bytes_per_step=parts(ahead.bytes_per_step, group))
         multiply_tile(k, self.tile._replace(micro=FLOATS), rows, Panels(self.decoded), sums, ahead)

@@ -56,5 +56,5 @@ def claim_expert(
     x = pad_depth(x, panels.multiple)
     product = panels.template(target, [], [Axis(x.shape[0], x.shape[1])], 0)
     expert_bytes = panels.packed.size // experts * panels.packed.dtype.itemsize
-    chosen = ExpertProduct(**product.attributes() | {"skipped_bytes": op.expert * expert_bytes})
+    chosen = ExpertProduct(**product.attributes()).replace(skipped_bytes=op.expert * expert_bytes)
     return panels.multiply(chosen, x).reshape(x.shape[0], columns)
