@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from netkiln.ir import Dim, Node, Value, dims
 from netkiln.plan.chain import Chain
-from netkiln.plan.chains import X
 from netkiln.plan.launch import THREADS, Batches, launch_of
 from netkiln.plan.lines import accesses_of
 from netkiln.plan.runs import Block
@@ -20,7 +19,7 @@ _TRAFFIC_PER_WEIGHT_BYTE = 0.5
 
 def with_batches(block: Block) -> list[Node]:
     samples = block.estimates.batch
-    if samples == 1 or not block.is_outermost or not X("batch", 1):
+    if samples == 1 or not block.is_outermost:
         return block.nodes
     groups = []
     for run in block.runs(lambda node: _divides(node, samples)):
@@ -72,7 +71,7 @@ def _traffic(block: Block, node: Node) -> tuple[float, int]:
 def _worthwhile_part(block: Block, positions: range) -> range:
     """Without the launches at its end that are mostly weights, as the last layers of an image network are."""
     balances = (
-        values - weights * X("w", _TRAFFIC_PER_WEIGHT_BYTE)
+        values - weights * _TRAFFIC_PER_WEIGHT_BYTE
         for values, weights in (_traffic(block, block.nodes[at]) for at in positions)
     )
     totals = list(itertools.accumulate(balances, initial=0.0))
@@ -90,9 +89,7 @@ def _batches(block: Block, positions: range, samples: Dim) -> Node | None:
     busiest = max(members, key=lambda node: _traffic(block, node)[0])
     touched = (x for x in (*busiest.operands, *busiest.outputs) if not x.is_constant)
     sample_bytes = dims.floordiv(sum(x.size * x.dtype.itemsize for x in touched), samples)
-    room = int(X("bshare", _SHARE_OF_SHARED_CACHE) * block.caches.shared) + THREADS * int(
-        _SHARE_OF_OWN_CACHE * block.caches.own
-    )
+    room = int(_SHARE_OF_SHARED_CACHE * block.caches.shared) + THREADS * int(_SHARE_OF_OWN_CACHE * block.caches.own)
     at_once = dims.floordiv(room, sample_bytes) + 1
     if isinstance(samples, int) and dims.low(dims.substitute(at_once, {THREADS: 1})) >= samples:
         return None

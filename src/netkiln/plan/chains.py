@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -24,17 +23,13 @@ _SMALLEST_RESULT = 16 << 10
 _USUAL_THREADS = 2
 _SHARE_OF_CACHE = 0.6
 """How much of its own cache a thread's band may fill. The rest is for kernels' scratch, and for conflicts."""
-_TICKS_PER_SHARED_BYTE = 0.25
+_TICKS_PER_SHARED_BYTE = 0.2
 """What a read or a write costs more in the shared cache than in a thread's own."""
 _TICKS_PER_FAR_BYTE = 0.5
 """The same for memory."""
-_TICKS_PER_MOVED_BYTE = 0.12
+_TICKS_PER_MOVED_BYTE = 0.2
 _TICKS_PER_BARRIER = 10_000
 _TICKS_PER_CALL = 1_000
-
-
-def X(name: str, default: float) -> float:
-    return float(dict(x.split("=") for x in os.environ.get("X", "").split(",") if x).get(name, default))
 
 
 def with_chains(block: Block) -> list[Node]:
@@ -44,7 +39,7 @@ def with_chains(block: Block) -> list[Node]:
         return is_large and not op.checks and isinstance(op.kernel.scratch_bytes, int) and bool(op.kernel.needs)
 
     chains: list[tuple[range, Node]] = []
-    for run in block.runs(may_join) if X("chain", 1) else ():
+    for run in block.runs(may_join):
         lined = in_lines(block.nodes[run.start : run.stop], block.estimates)
         chains += _best_chains(block, run, lined)
     return block.replaced(chains)
@@ -176,7 +171,7 @@ class _Draft:
         caches = self._block.caches
         if working_set <= _USUAL_THREADS * caches.own * 0.75:
             return 0.0
-        return X("l3", _TICKS_PER_SHARED_BYTE) if working_set <= caches.shared / 2 else X("mem", _TICKS_PER_FAR_BYTE)
+        return _TICKS_PER_SHARED_BYTE if working_set <= caches.shared / 2 else _TICKS_PER_FAR_BYTE
 
     def judge(self) -> _Judgement:
         size, scale, estimates = self._size, self._scale, self._block.estimates
@@ -187,7 +182,7 @@ class _Draft:
         step_bytes = sum(float(self._rates[value]) * scale * self._line_bytes(value) for value in self._touched)
         kept_bytes = {x: (each.ahead - each.resumes_at) * self._line_bytes(x) for x, each in self._touched.items()}
         weights = {x for member in self._members for x in member.lined.node.operands if x.is_constant}
-        budget = X("share", _SHARE_OF_CACHE) * self._block.caches.own
+        budget = _SHARE_OF_CACHE * self._block.caches.own
         room = int(budget - min(sum(map(estimates.bytes, weights)), budget / 2))
         band = max((room - sum(kept_bytes.values())) // max(step_bytes, 1), 1)
         ticks = seam = rereading = 0.0
@@ -207,13 +202,11 @@ class _Draft:
         for member in self._members:
             for value in {reach.value for reach in member.lined.reaches}:
                 touches[value] += 1
-        gain = (len(self._members) - 1) * X("barrier", _TICKS_PER_BARRIER) - bands * len(self._members) * X(
-            "call", _TICKS_PER_CALL
-        )
+        gain = (len(self._members) - 1) * _TICKS_PER_BARRIER - bands * len(self._members) * _TICKS_PER_CALL
         for value, count in touches.items():
             separate = self._ticks_per_byte(2 * estimates.bytes(value))
             gain += (count - (not self._is_strip(value))) * estimates.bytes(value) * max(separate - chained, 0)
-            gain -= bands * kept_bytes[value] * X("move", _TICKS_PER_MOVED_BYTE) * self._is_strip(value)
+            gain -= bands * kept_bytes[value] * _TICKS_PER_MOVED_BYTE * self._is_strip(value)
 
         step_ticks = max(ticks / steps, 1)
         gain += rereading  # the run weighs what each thread reads again, which separate launches pay a part of too

@@ -10,7 +10,6 @@ import math
 
 from netkiln.backends.cpu.micro.tile import Tile
 from netkiln.ir import Dim, dims
-from netkiln.plan.chains import X
 from netkiln.plan.windows import Axis
 
 LATENCY = 8
@@ -40,12 +39,12 @@ _BYTES_PER_TICK_BETWEEN_CORES = 2
 
 def streaming(size: Dim) -> Dim:
     """Reading so many bytes of weights that are not in the thread's own cache."""
-    return dims.floordiv(size, int(X("sb", _STREAMED_BYTES_PER_TICK)))
+    return dims.floordiv(size, _STREAMED_BYTES_PER_TICK)
 
 
 def from_other_cores(size: Dim) -> Dim:
     """Touching so many bytes that another thread has written, or will read."""
-    return dims.floordiv(size, int(X("oc", _BYTES_PER_TICK_BETWEEN_CORES)))
+    return dims.floordiv(size, _BYTES_PER_TICK_BETWEEN_CORES)
 
 
 def assumed(size: Dim) -> int:

@@ -17,7 +17,21 @@ from netkiln.backends.cpu.llvm.denormals import flushing_denormals
 from netkiln.backends.cpu.llvm.emit import Function, Variable
 from netkiln.backends.cpu.llvm.sharing import subroutine
 from netkiln.backends.cpu.llvm.spans import Span, each_period, each_stretch
-from netkiln.backends.cpu.llvm.values import ADDRESS, F32, I64, LINE, U8, Int, Ptr, Val, fma, most, quotient
+from netkiln.backends.cpu.llvm.values import (
+    ADDRESS,
+    BIT,
+    F32,
+    I64,
+    LINE,
+    U8,
+    Int,
+    Ptr,
+    Val,
+    fma,
+    most,
+    quotient,
+    select,
+)
 from netkiln.backends.cpu.templates.calls import Call
 from netkiln.backends.cpu.templates.channelwise.plan import (
     PADDING,
@@ -110,22 +124,46 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
 
 def _compute_region(call: Call, layer: _Layer) -> None:
     k, run, lanes = call.k, layer.run, call.k.target.lanes
-    table, sums = call.scratch.of(I64), (call.scratch + layer.table_bytes).of(F32)
+    sums = (call.scratch + layer.table_bytes).of(F32)
     channels = call.columns.times(VECTORS_PER_COLUMN * lanes, layer.channels)
     pixel_floats = channels.size + (lanes - 1) & -lanes
     runs_in_turn = most(quotient(TURN_BYTES // (4 * run.pixels), pixel_floats), 1)
     with each_period(k, call.rows, layer.runs) as (line, runs):
         starts = first_taps(layer.outer, line)
+        table = _Table(call, layer, starts)
         with each_stretch(k, runs, runs_in_turn) as turn:
             with flushing_denormals(k, run.combine == "weigh"), k.loop(turn.start, turn.stop) as number:
                 first_column = layer.along.first_tap(number * run.pixels)
-                places = [*starts, k.vector(run.columns, I64) + first_column]
-                fill_table(table, [*layer.outer, layer.along], places, layer.source + layer.offset, layer.padding)
+                table.move_to(first_column)
                 own_sums = _Sums(sums + (number - turn.start) * run.pixels * pixel_floats, pixel_floats)
-                window = _Window(table, layer.window_lines, layer.weights)
+                window = _Window(table.addresses, layer.window_lines, layer.weights)
                 _compute_run(k, run, window, channels, own_sums, _next_run(layer, starts, first_column))
             pixels = turn.times(run.pixels, layer.along.extent)
             layer.epilogue.finish(Block(pixels.start, pixels.size, channels, (line,)), sums, pixel_floats)
+
+
+class _Table:
+    """The addresses that a run reads, as the runs of one line go by."""
+
+    def __init__(self, call: Call, layer: _Layer, starts: list[Int]) -> None:
+        self.k, self.layer, self.starts, self.addresses = call.k, layer, starts, call.scratch.of(I64)
+        self._was_inside = call.k.var(call.k.const(False, BIT))
+
+    def move_to(self, first_column: Int) -> None:
+        k, layer, run = self.k, self.layer, self.layer.run
+        assert layer.along.length is not None
+        is_inside = (k.int(first_column) >= 0) & (k.int(first_column + run.columns[-1]) < layer.along.length)
+        with k.when(is_inside & self._was_inside.get()) as otherwise:
+            # Away from the edges, every line that is not padding just moves along, which is much less work.
+            distance = run.pixels * run.step * layer.along.stride * (layer.source.element.bits // 8)
+            with k.loop(layer.window_lines) as line:
+                entries = self.addresses + line * len(run.columns)
+                is_padding = entries[0] == layer.padding.address.to(I64)
+                entries.store(entries.load(len(run.columns)) + select(is_padding, 0, k.int(distance)))
+            otherwise()
+            places = [*self.starts, k.vector(run.columns, I64) + first_column]
+            fill_table(self.addresses, [*layer.outer, layer.along], places, layer.source + layer.offset, layer.padding)
+        self._was_inside.set(is_inside)
 
 
 class _Window(NamedTuple):

@@ -13,7 +13,6 @@ from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import costs
 from netkiln.backends.cpu.templates.settings import SUMS_BYTES
 from netkiln.ir import Dim, DType, Value, dims
-from netkiln.plan.chains import X
 from netkiln.plan.joins import Place
 from netkiln.plan.regions import Cut, Need, Work
 from netkiln.plan.template import Template
@@ -139,7 +138,7 @@ class Product(Template, abstract=True):
         weights_bytes = self.panels * self.taps * self.tap_bytes * (groups if self.groups_last else 1)
         row_bytes = self.steps * tile.micro.group * tile.micro.left.itemsize + 4 * self.columns
         stays_cached = dims.high(weights_bytes) <= self.target.l2_bytes // _SHEAVES_IN_L2 and not tile.header_bytes
-        least_rows = int(X("lr", _ROWS_WORTH_A_CALL)) if stays_cached else int(X("lw", _ROWS_WORTH_STREAMING_WEIGHTS))
+        least_rows = _ROWS_WORTH_A_CALL if stays_cached else _ROWS_WORTH_STREAMING_WEIGHTS
         down = Cut(rows if self.groups_last else groups * rows, tile.rows, least_rows, costs.streaming(weights_bytes))
         across = self.panels * groups if self.groups_last else self.panels
         return Work(ticks, down, Cut(across, 1, self.sheaf, costs.from_other_cores(groups * rows * row_bytes)))
