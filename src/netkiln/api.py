@@ -45,10 +45,36 @@ def save(graph: Graph, path: PathLike, **options: Any) -> None:
 
 
 @overload
-def compile(source: PathLike | Graph | Any, *, state: None = None, **options: Any) -> Model: ...
+def compile(
+    source: PathLike | Graph | Any,
+    *,
+    threads: int | None = None,
+    precision: Precision = "fp32",
+    device: str = "cpu",
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    rewrites: bool = True,
+    disable: Collection[str] = (),
+    templates: bool = True,
+    state: None = None,
+    signature: str | None = None,
+) -> Model: ...
 @overload
-def compile(source: PathLike | Graph | Any, *, state: Mapping[str, str], **options: Any) -> StatefulModel: ...
-def compile(  # type: ignore[misc]
+def compile(
+    source: PathLike | Graph | Any,
+    *,
+    threads: int | None = None,
+    precision: Precision = "fp32",
+    device: str = "cpu",
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    rewrites: bool = True,
+    disable: Collection[str] = (),
+    templates: bool = True,
+    state: Mapping[str, str],
+    signature: str | None = None,
+) -> StatefulModel: ...
+def compile(
     source: PathLike | Graph | Any,
     *,
     threads: int | None = None,

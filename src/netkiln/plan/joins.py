@@ -1,7 +1,7 @@
 """Lets a kernel write its result straight into the Concat that it is a part of, so that nothing is copied.
 
-Seen from its axis, a Concat's result is some wide rows, and each part is a stretch of every row. A part that is *placed*
-has no memory of its own. Its kernel stores to that stretch, and any other kernel that reads it finds it there.
+Seen from its axis, a Concat's result is some wide rows, and each part is a stretch of every row. A part that is
+*placed* has no memory of its own. Its kernel stores to that stretch, and any other kernel that reads it finds it there.
 """
 
 from __future__ import annotations

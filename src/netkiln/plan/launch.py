@@ -4,8 +4,8 @@ Its other nodes are Reshape (the same memory under another shape), Empty, Batche
 If, Loop and Call. A value with `is_constant` has no node there: its `constant()` is stored with the model. Every value
 is dense and row-major, and strings are int64 handles.
 
-No element is written twice by different nodes, except that a Scatter first copies and then updates. Several launches may
-each fill a part of one value, as those of a Concat do. Each of them then lists that value as an output.
+No element is written twice by different nodes, except that a Scatter first copies and then updates. Several launches
+may each fill a part of one value, as those of a Concat do. Each of them then lists that value as an output.
 """
 
 from __future__ import annotations

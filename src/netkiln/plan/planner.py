@@ -57,7 +57,7 @@ def _plan_block(graph: ir.Graph, caches: Caches | None, estimates: Estimates, is
 
 
 def _with_reshapes_last(nodes: list[Node], results: Iterable[Value]) -> list[Node]:
-    """Kernels need no shapes. So a Reshape stays only for another kind of node, and waits for that, out of their way."""
+    """Kernels need no shapes. So a Reshape stays only for another kind of node, and moves down to that."""
     waiting: dict[Value, Node] = {}
     ordered: list[Node] = []
 

@@ -32,7 +32,7 @@ def each_stretch(k: Function, span: Span, size: Int) -> Iterator[Span]:
 
 @contextmanager
 def each_piece(k: Function, span: Span, limit: Int, grain: int = 1) -> Iterator[Span]:
-    """A loop over the fewest pieces of at most `limit` grains. They are nearly equal, so that none is wastefully small."""
+    """A loop over the fewest pieces of at most `limit` grains. They are nearly equal, so none is wastefully small."""
     with each_stretch(k, span, evenly(parts(span.size, grain), limit) * grain) as piece:
         yield piece
 

@@ -27,7 +27,7 @@ class Coded(Microkernel):
     """The base of microkernels whose `right` type is that of codes, which a scale turns into weights."""
 
     has_offsets: bool = False
-    """Whether each column has a number to add to its codes. With a palette, it says where the column's colours start."""
+    """Whether each column has a number to add to its codes. With a palette, it is where its colours start."""
     span: int = 0
     """With a palette, how much of it one vector of columns reads."""
     palette_stride: int = 0

@@ -27,7 +27,8 @@ _MOST_PANELS_TOGETHER = 4
 class Rows(NamedTuple):
     """The left operand. For each tap, the table has MAX_ROWS addresses.
 
-    An odd height above 1 is rounded up, which halves the code. So one more row must be readable, and have room for sums.
+    An odd height above 1 is rounded up, which halves the code. So one more row must be readable, and have room for
+    sums.
     """
 
     height: Int

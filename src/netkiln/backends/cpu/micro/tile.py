@@ -1,7 +1,8 @@
 """What every microkernel has in common: a tile of sums in registers, and the packed panels that it reads.
 
 A tile is some rows by some vectors of columns. In each *step* it loads one row of the panel, and for each of its own
-rows broadcasts 32 bits of the left operand and multiplies. Those 32 bits hold one float, or a group of narrower numbers.
+rows broadcasts 32 bits of the left operand and multiplies. Those 32 bits hold one float, or a group of narrower
+numbers.
 """
 
 from __future__ import annotations

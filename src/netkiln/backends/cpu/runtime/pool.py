@@ -4,8 +4,9 @@ A run that wants help takes a *team*, and keeps it until the run ends. A team ha
 has seat 0, and the pool's workers are assigned to the others. While several runs hold teams, they divide the workers.
 
 A launch writes one word for each seat: its *share*, a range of tasks. A thread takes tasks from the front of its own
-share, and then from the back of a few others'. The run's thread tries all the others, so a launch ends even if no worker
-ever comes, and who is assigned to what can only cost time. Each thread thus does the same amount however many there are.
+share, and then from the back of a few others'. The run's thread tries all the others, so a launch ends even if no
+worker ever comes, and who is assigned to what can only cost time. Each thread thus does the same amount however many
+there are.
 
 Workers touch only the pool's own memory until they have taken a task. A launch cannot end while a task is out, so the
 job that they then read is alive and does not change.

@@ -1,7 +1,7 @@
 """How a kernel's function is called: `status = f(arguments, region, scratch)`.
 
-The arguments are int64 words. Whatever does not shape the inner loops is one of them: addresses, sizes, strides, even an
-epilogue's constants. Layers that differ only in those then have the same text, and so are compiled once.
+The arguments are int64 words. Whatever does not shape the inner loops is one of them: addresses, sizes, strides, even
+an epilogue's constants. Layers that differ only in those then have the same text, and so are compiled once.
 
 The region holds the words of a `RegionWord`. A status of n > 0 means that the kernel's check n - 1 met an index out of
 range. The first two words of scratch then hold that index and the size of its axis.

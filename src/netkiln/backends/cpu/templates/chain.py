@@ -1,7 +1,8 @@
 """Code that runs a chain, as `plan/chain.py` describes one. One function serves them all, and reads its description.
 
-A thread's scratch holds, in turn: each strip's present origin; a copy of one stage's arguments; the stages' own scratch;
-and the strips. A strip's *origin* is the address at which the whole value would start, for its lines to lie in the strip.
+A thread's scratch holds, in turn: each strip's present origin; a copy of one stage's arguments; the stages' own
+scratch; and the strips. A strip's *origin* is the address at which the whole value would start, for its lines to lie in
+the strip.
 """
 
 from __future__ import annotations

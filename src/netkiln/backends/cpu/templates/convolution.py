@@ -237,7 +237,7 @@ def _convolve_along_rows(op: Conv | IntegerConv, x: Value, w: Value, fill: Value
     # The source is padded already, and its length along each axis is no longer that of the image.
     unpadded = [axis._replace(before=0, length=None, is_padded=False) for axis in axes]
     rows = [axis._replace(stride=stride) for axis, stride in zip(unpadded, strides, strict=True)]
-    # A step reads several pixels, so the last axis must not pass for a plain one, whose positions each keep to their own.
+    # A step reads several pixels, so the last axis must not pass for a plain one.
     rows[-1] = rows[-1]._replace(taps=1, dilation=0)
     template = Product(
         target, tile, (), merge_axes([*rows[:1], *planes, *rows[1:]]), offset, w.shape[-1] // group, outputs

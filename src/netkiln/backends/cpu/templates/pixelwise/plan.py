@@ -76,7 +76,8 @@ class Share(NamedTuple):
 class Pixelwise(Template, abstract=True):
     """Convolutions and pools. The result is [batch, channels, slices, rows, columns], or has its channels last.
 
-    The rows of its work are those of the images, or their pixels if each is one row. The columns are shares of channels.
+    The rows of its work are those of the images, or their pixels if each is one row. The columns are shares of
+    channels.
     """
 
     combine: Combine

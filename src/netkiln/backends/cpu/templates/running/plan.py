@@ -17,7 +17,8 @@ STRIPE = 1024
 class Running(Template, abstract=True):
     """Works down the middle axis of [outer, length, inner]. Every total is made in order, one element after another.
 
-    Each row of the work is a stripe of columns, whose totals stay in scratch while the stripe is read from top to bottom.
+    Each row of the work is a stripe of columns, whose totals stay in scratch while the stripe is read from top to
+    bottom.
     """
 
     op: Cumulative

@@ -86,7 +86,7 @@ def _convolve_region(call: Call, layer: _Layer) -> None:
 
 
 class _Stages:
-    """Scratch has a plane of inputs for each point, and then one of products. Each has a row for each of the patches."""
+    """Scratch has a plane of inputs for each point, and then one of products. A patch is a row in each."""
 
     def __init__(self, call: Call, layer: _Layer) -> None:
         self.k, self.layer, self.tile = call.k, layer, layer.tile

@@ -75,7 +75,7 @@ class Winograd(Template, abstract=True):
 
     @property
     def stretches(self) -> list[int]:
-        """Along each spatial axis, the outputs that one patch covers. Dilated ones interleave, and cover them together."""
+        """Along each spatial axis, the outputs that one patch covers. Dilated ones interleave over them."""
         return [each.outputs * axis.dilation for axis, each in zip(self.axes[1:], self.transforms, strict=True)]
 
     @property

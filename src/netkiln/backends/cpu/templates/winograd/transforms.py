@@ -69,7 +69,7 @@ def inward(transform: Transform, x: Sequence[Val]) -> list[Val]:
 
 
 def outward(transform: Transform, y: Sequence[Val]) -> list[Val]:
-    """The outputs from the points. An even power meets the sum of a pair of opposite roots, and an odd one the difference."""
+    """The outputs from the points. Even powers meet the sums of opposite roots, and odd ones their differences."""
     pairs = list(zip(y[1:-1:2], y[2:-1:2], strict=True))
     halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
     return [
