@@ -1,13 +1,12 @@
-"""Takes a graph through every layer to a build, showing its progress on a terminal."""
+"""Takes a graph through every layer to a build."""
 
 from __future__ import annotations
 
 import functools
 import gc
 import io
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +23,7 @@ from netkiln.errors import UnsupportedError
 from netkiln.plan.launch import Launch, with_members
 from netkiln.runtime import cache
 from netkiln.runtime.builds import Build, Compiled, Options, Variant
+from netkiln.runtime.progress import Progress
 from netkiln.runtime.variants import Prepared, prepare
 from netkiln.runtime.weights import WeightWriter, aligned_in_place
 
@@ -78,32 +78,17 @@ _without_full_collections = _FullCollections().suspended
 class Compiler:
     def __init__(self, options: Options, title: str, target: Target | None = None) -> None:
         self.options, self.title, self.target = options, title, target or host_target()
-        self._status: Any = None
+        self._progress = Progress(title)
 
     def __enter__(self) -> Self:
-        if sys.stderr is not None and sys.stderr.isatty():
-            from rich.console import Console
-            from rich.live import Live
-            from rich.spinner import Spinner
-
-            # Redirected streams would go through the console's lock, which a forked child may find held.
-            self._spinner, console = Spinner("dots"), Console(stderr=True)
-            self._status = Live(
-                self._spinner, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
-            )
-            with suppress(RuntimeError):  # Python is ending, and starts no thread to turn the spinner
-                self._status.start()
+        self._progress.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._status is not None:
-            self._status.stop()
+        self._progress.__exit__(*exception)
 
     def _stage(self, doing: str) -> None:
-        if self._status is not None:
-            from rich.text import Text
-
-            self._spinner.update(text=Text(f"{self.title}: {doing}"))
+        self._progress.stage = doing
 
     @_without_full_collections()
     def read(self, path: Path) -> ir.Graph:

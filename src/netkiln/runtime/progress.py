@@ -1,0 +1,52 @@
+"""Shows what a long compile is doing, on a terminal only."""
+
+import sys
+import threading
+from contextlib import suppress
+from typing import Self
+
+_PATIENCE = 1.0  # seconds; a shorter compile shows nothing, and does not pay for importing rich
+_FRAME = 0.1  # seconds
+
+
+class Progress:
+    """While it is entered, a thread draws a spinner with the title and the `stage`, and erases it at the end."""
+
+    def __init__(self, title: str) -> None:
+        self.title, self.stage = title, "starting"
+        self._ended = threading.Event()
+        self._drawer: threading.Thread | None = None
+
+    def __enter__(self) -> Self:
+        # stderr may be absent or closed, and a Python that is ending starts no thread.
+        with suppress(AttributeError, ValueError, RuntimeError):
+            if sys.stderr.isatty():
+                (drawer := threading.Thread(target=self._draw, name="netkiln", daemon=True)).start()
+                self._drawer = drawer
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._drawer is not None and self._drawer.is_alive():  # it is not, in a forked child
+            self._ended.set()
+            self._drawer.join()
+
+    def _draw(self) -> None:
+        if self._ended.wait(_PATIENCE):
+            return
+        from rich.console import Console
+        from rich.live import Live
+        from rich.spinner import Spinner
+        from rich.text import Text
+
+        # A model's name is untrusted, so it must not reach the terminal as control codes.
+        title = "".join(letter if letter.isprintable() else "?" for letter in self.title)
+        spinner, console = Spinner("dots"), Console(stderr=True)
+        # Redirected streams would go through the console's lock, which a forked child may find held.
+        live = Live(
+            spinner, console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+        )
+        with suppress(OSError), live:  # the terminal may hang up
+            while not self._ended.is_set():
+                spinner.update(text=Text(f"{title}: {self.stage}"))
+                live.refresh()
+                self._ended.wait(_FRAME)
