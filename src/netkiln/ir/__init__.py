@@ -1,5 +1,7 @@
 """Dims, types, graphs, the operator base class and the primitives."""
 
+from typing import TYPE_CHECKING
+
 from netkiln.ir import dims, dtypes, inference, limits
 from netkiln.ir.builder import Builder, Transform, builder_for, current_builder
 from netkiln.ir.checks import (
@@ -19,7 +21,6 @@ from netkiln.ir.deferred import Deferred, require_known
 from netkiln.ir.dims import RUN_COUNT, Dim, Expr, Symbol, fresh_symbol, symbol, symbols_of
 from netkiln.ir.dtypes import (
     ANY,
-    BF16,
     BITS,
     BOOL,
     F16,
@@ -131,6 +132,16 @@ from netkiln.ir.replay import Replay, expand, rebuild
 from netkiln.ir.text import show
 from netkiln.ir.types import OptionalType, SequenceType, Shape, TensorType, Type, UnknownType, show_shape
 from netkiln.ir.value import Value, promote
+
+if TYPE_CHECKING:
+    from netkiln.ir.dtypes import BF16
+else:
+
+    def __getattr__(name: str) -> DType:
+        if name == "BF16":  # made on first use; see `lazy_dtypes`
+            return dtypes.BF16
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "ANY",

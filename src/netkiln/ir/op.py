@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import numpy as np
@@ -37,7 +37,7 @@ class Op:
     """
 
     name: ClassVar[str]
-    dtypes: ClassVar[frozenset[DType] | None] = None
+    dtypes: ClassVar[Set[DType] | None] = None
     """The element types that the first input may have."""
     widens: ClassVar[bool] = False
     """Whether narrow floats are cast to float32 before `expand`, and its results cast back."""

@@ -7,7 +7,6 @@ from netkiln import ir
 from netkiln.ir import F32, F64, FLOATS, NUMBERS, DType, Elementwise, Value, atan, equal, exp, log, log1p, sqrt, where
 
 _HUGE = 1e8  # beyond this, x * x + 1 is x * x even in float64
-_POWERS_OF_TWO = ir.dtypes.BY_NAME["f8e8m0"]
 
 
 class FloatFunction(Elementwise, abstract=True):
@@ -122,7 +121,7 @@ class RoundToPowerOfTwo(Elementwise):
         carry = {"up": (1 << fraction_bits) - 1, "nearest": 1 << (fraction_bits - 1), "down": 0}[self.rounding]
         code = ir.maximum(((ir.Bitcast(ir.I64)(magnitude) + carry) >> fraction_bits) - (1023 - 127), 0)
         code = where(magnitude < math.inf, ir.minimum(code, 254 if self.saturate else 255), 255)
-        return ir.Bitcast(_POWERS_OF_TWO)(code.astype(ir.U8))
+        return ir.Bitcast(ir.dtypes.BY_NAME["f8e8m0"])(code.astype(ir.U8))
 
 
 def truncate(x: Value) -> Value:

@@ -6,12 +6,13 @@ from netkiln import ir
 from netkiln.errors import ModelError
 from netkiln.ir import F32, F64, FLOATS, I8, I32, I64, INTEGERS, NUMBERS, U8, Dim, DType, Op, TensorType, Value
 from netkiln.ir.dims import ceildiv
-from netkiln.ir.dtypes import I2, I4, U2, U4, bit_width, limits, working_type
+from netkiln.ir.dtypes import bit_width, limits, working_type
+from netkiln.ir.lazy_dtypes import TypeSet
 from netkiln.ops.convolution import Conv
 from netkiln.ops.recurrent import Activation, Lstm
 
-BYTES = frozenset([U8, I8])
-BLOCK_WEIGHTS = BYTES | {U4, I4}
+BYTES = TypeSet("u8", "i8")
+BLOCK_WEIGHTS = BYTES | TypeSet("u4", "i4")
 
 
 def spread(parameter: Value, x: Value, axis: int | None, block_size: int = 0) -> Value:
@@ -235,7 +236,7 @@ class UnpackBits(Op):
     dtypes = frozenset([U8])
 
     def expand(self, packed: Value) -> Value:
-        if self.dtype not in BLOCK_WEIGHTS | {U2, I2} or not packed.rank:
+        if self.dtype not in BLOCK_WEIGHTS | TypeSet("u2", "i2") or not packed.rank:
             raise ModelError(f"{packed.type} cannot be unpacked into {self.dtype}")
         bits = bit_width(self.dtype)
         fields = ir.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1)

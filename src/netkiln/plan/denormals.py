@@ -36,6 +36,6 @@ def flush_denormals(x: Value) -> Value:
 
 def flush_weights(w: Value) -> Value:
     """Constant weights without the denormals that training leaves. Other operands are flushed as they multiply."""
-    if not w.is_constant or w.dtype not in (ir.F32, ir.BF16):
+    if not w.is_constant or ir.dtypes.NAMES[w.dtype] not in ("f32", "bf16"):
         return w
     return flush_denormals(w.astype(ir.F32)).astype(w.dtype)

@@ -2,11 +2,9 @@
 
 import math
 
-import ml_dtypes
-
 from netkiln import ir
 from netkiln.ir import BOOL, FLOATS, INTEGERS, Broadcast, Cast, DType, Reduce, Reshape, Value, dims, sqrt
-from netkiln.ir.dtypes import BY_NAME, TINY_FLOATS, limits
+from netkiln.ir.dtypes import NAMES, TINY_FLOATS, facts_of, limits
 from netkiln.ops.activations import Relu
 from netkiln.ops.arithmetic import Reciprocal, Rsqrt
 from netkiln.ops.reductions import ReduceMean
@@ -18,7 +16,7 @@ _Arithmetic = ir.Add | ir.Sub | ir.Mul | ir.Div | ir.Pow
 
 @rule(lambda x: either(x * 1, x / 1, x**1, ir.Neg()(-x)))
 def drop_identity(x: Value) -> Value | None:
-    return None if x.dtype == BY_NAME["f8e8m0"] else x  # it has no sign, so a negation is NaN
+    return None if NAMES[x.dtype] == "f8e8m0" else x  # it has no sign, so a negation is NaN
 
 
 @rule(lambda x, combine, zero: combine(x, zero))
@@ -47,7 +45,7 @@ def _is_lossless(source: DType, target: DType) -> bool:
     least, most = limits(source)
     if target in INTEGERS:
         return bool(limits(target)[0] <= least and most <= limits(target)[1])
-    return target in FLOATS - TINY_FLOATS and max(most, -least) <= 2 ** (ml_dtypes.finfo(target).nmant + 1)
+    return target in FLOATS - TINY_FLOATS and max(most, -least) <= 2 ** (facts_of(target).nmant + 1)
 
 
 @rule(lambda x, first, second: second(first(x)))

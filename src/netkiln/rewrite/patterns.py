@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import ml_dtypes
-
 from netkiln import ir
 from netkiln.errors import ModelError
 from netkiln.ir import Node, Op, Value
@@ -82,7 +80,7 @@ class _Literal(Pattern):
             return
         slack = 0.0
         if value.dtype in ir.FLOATS and self.number % 0.5:
-            slack = float(ml_dtypes.finfo(value.dtype).eps) * (0.5 if value.dtype in ir.NARROW_FLOATS else 4)
+            slack = float(ir.dtypes.facts_of(value.dtype).eps) * (0.5 if value.dtype in ir.NARROW_FLOATS else 4)
         if math.isclose(number, self.number, rel_tol=slack):
             yield found
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-import ml_dtypes
 import numpy as np
 
 from netkiln import ir
@@ -60,7 +59,7 @@ def _narrowing(op: ir.Cast, x: Value) -> Value | None:
         wide, period = x.astype(ir.I32), 1 << bit_width(op.dtype)
         return Retype(op.dtype)(wide - (wide - limits(op.dtype)[0]) // period * period)
     # Near a power of two the logarithm may be off by one, but there either step rounds alike.
-    wide, facts = x.astype(ir.F32), ml_dtypes.finfo(op.dtype)
+    wide, facts = x.astype(ir.F32), ir.dtypes.facts_of(op.dtype)
     exponent = ir.minimum(ir.maximum(ir.floor(ir.log(abs(wide)) / math.log(2)), facts.minexp), facts.maxexp - 1)
     step, overflow = 2 ** (exponent - facts.nmant), float(convert(np.array(np.inf), op.dtype))
     rounded = ir.round_even(wide / step) * step

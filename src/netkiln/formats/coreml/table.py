@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -119,17 +119,17 @@ def writes(*ops: type[ir.Op], when: Callable[[ir.Node], object] = bool) -> Calla
     return register
 
 
-def takes(dtypes: frozenset[ir.DType]) -> Callable[[ir.Node], bool]:
+def takes(dtypes: Set[ir.DType]) -> Callable[[ir.Node], bool]:
     return lambda node: node.operands[0].dtype in dtypes
 
 
-def rows(*regular: Row, written: frozenset[ir.DType] = ir.FLOATS) -> None:
+def rows(*regular: Row, written: Set[ir.DType] = ir.FLOATS) -> None:
     """Registers rows whose inputs are x and perhaps y. They write nodes on the element types `written`."""
     for row in regular:
         _add_row(row, written)
 
 
-def _add_row(row: Row, written: frozenset[ir.DType]) -> None:
+def _add_row(row: Row, written: Set[ir.DType]) -> None:
     def read(node: Source) -> Results:
         _check_parameters(node, {"x"}, {"x", "y", *row.attrs})
         settings = {name: _scalar(values) for name, values in node.arguments.items() if name in row.attrs}

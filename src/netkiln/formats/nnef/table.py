@@ -1,7 +1,7 @@
 """NNEF's operator table: one set of readers for both dialects, and the writers of each."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
@@ -64,7 +64,7 @@ class Operator:
 
 
 class Dialect(Table[None, Writer]):
-    def __init__(self, title: str, types: frozenset[ir.DType]) -> None:
+    def __init__(self, title: str, types: Set[ir.DType]) -> None:
         super().__init__(title)
         self.types = types
 
@@ -115,7 +115,7 @@ def lowers(dialects: Dialects, *ops: type[ir.Op]) -> Callable[[Lowering], Loweri
     return register
 
 
-def on(dtypes: frozenset[ir.DType]) -> Guard:
+def on(dtypes: Set[ir.DType]) -> Guard:
     """Suits the nodes whose first input has one of these types."""
     return lambda node: node.operands[0].dtype in dtypes
 

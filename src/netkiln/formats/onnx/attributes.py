@@ -8,10 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import onnx
-
 from netkiln.errors import UnsupportedError
 from netkiln.formats.onnx.functions import domain_of
+from netkiln.formats.onnx.library import attribute_value, onnx
 
 _FROM_WEIGHTS = "the weights' shape gives it"
 _WIDE_ENOUGH = "the arithmetic is in float32, or in float64 for float64 data"
@@ -125,8 +124,7 @@ def refuse_unread(node: onnx.NodeProto, attributes: Attributes) -> None:
 def _is_a_default(operator: str, attribute: onnx.AttributeProto) -> bool:
     """Converters leave behind the attributes of other opsets. One with its default value asks for nothing."""
     return any(
-        default.type == attribute.type
-        and onnx.helper.get_attribute_value(default) == onnx.helper.get_attribute_value(attribute)
+        default.type == attribute.type and attribute_value(default) == attribute_value(attribute)
         for default in _defaults().get((operator, attribute.name), ())
     )
 

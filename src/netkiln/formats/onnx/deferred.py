@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
-import onnx
-from onnx import helper
-
 from netkiln import ir
 from netkiln.errors import NotStaticError
 from netkiln.formats.onnx import reader
 from netkiln.formats.onnx.advice import advice_on
 from netkiln.formats.onnx.functions import all_nodes, domain_of, subgraphs_of
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.parsing import parse
 from netkiln.formats.onnx.tensors import DTYPES, Tensors
 
@@ -45,11 +43,11 @@ def require_ranked(inputs: Sequence[ir.Value | None]) -> None:
 def defer(node: onnx.NodeProto, scope: reader.Scope) -> list[ir.Value | None]:
     """Add the node untranslated."""
     names = list(dict.fromkeys(names_used(node)))
-    inputs = [helper.make_empty_tensor_value_info(name) for name in names]
+    inputs = [onnx.helper.make_empty_tensor_value_info(name) for name in names]
     outputs = [scope.annotations.get(name) or onnx.ValueInfoProto(name=name) for name in node.output if name]
     domains = sorted({domain_of(inner) for inner in all_nodes([node])})
-    opsets = [helper.make_opsetid(domain, scope.opsets.get(domain, 1)) for domain in domains]
-    model = helper.make_model(helper.make_graph([node], "node", inputs, outputs), opset_imports=opsets)
+    opsets = [onnx.helper.make_opsetid(domain, scope.opsets.get(domain, 1)) for domain in domains]
+    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", inputs, outputs), opset_imports=opsets)
     for tensor in _tensors_in(model.graph.node[0]):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(onnx.numpy_helper.from_array(scope.tensors.array(tensor), tensor.name))

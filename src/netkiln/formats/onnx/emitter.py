@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper
-from onnx.defs import OpSchema
 
 from netkiln import ir
 from netkiln.errors import UnsupportedError
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.table import TABLE, Write
 from netkiln.formats.onnx.tensors import CODES
 from netkiln.formats.onnx.types import type_proto
@@ -77,7 +75,7 @@ class Emitter:
         names, outputs = [self.name(x) for x in inputs], [self.draft.unique(op_type) for _ in range(count)]
         while names and not names[-1]:
             names.pop()
-        proto = helper.make_node(op_type, names, outputs, domain=domain or None)
+        proto = onnx.helper.make_node(op_type, names, outputs, domain=domain or None)
         given = ((name, value) for name, value in attributes.items() if value is not None)
         proto.attribute.extend(_attribute(name, value, declared.get(name)) for name, value in given)
         self.nodes.append(proto)
@@ -180,15 +178,17 @@ class Emitter:
         own = len(values) - len(captured)
         for value in values[:own]:
             inner.bind(value, self.draft.unique(value.name or "input"))
-            inputs.append(helper.make_value_info(inner.name(value), type_proto(value.type)))
+            inputs.append(onnx.helper.make_value_info(inner.name(value), type_proto(value.type)))
         for value, outer in zip(values[own:], captured, strict=True):
             inner.bind(value, self.name(outer))
         if condition_at is not None:
             flag = type_proto(ir.TensorType(ir.BOOL, ()))
-            inputs.insert(condition_at, helper.make_value_info(self.draft.unique("condition"), flag))
-        outputs = [helper.make_value_info(self.draft.unique(n), type_proto(y.type)) for n, y in graph.outputs.items()]
+            inputs.insert(condition_at, onnx.helper.make_value_info(self.draft.unique("condition"), flag))
+        outputs = [
+            onnx.helper.make_value_info(self.draft.unique(n), type_proto(y.type)) for n, y in graph.outputs.items()
+        ]
         inner.write(graph, [info.name for info in outputs])
-        return helper.make_graph(inner.nodes, self.draft.unique("body"), inputs, outputs)
+        return onnx.helper.make_graph(inner.nodes, self.draft.unique("body"), inputs, outputs)
 
 
 class _Rehearsal(Emitter):
@@ -242,7 +242,7 @@ def _stored_constants(graph: ir.Graph) -> set[ir.Node]:
 
 
 @functools.cache
-def _schema(op_type: str, opset: int) -> OpSchema | None:
+def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
 
 
@@ -251,12 +251,17 @@ def _allowed(op_type: str, opset: int) -> list[tuple[bool, set[ir.DType]]]:
     """For each input, whether it is optional, and the element types that it takes."""
     spellings = {f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": dtype for dtype, code in CODES.items()}
     return [
-        (x.option == OpSchema.FormalParameterOption.Optional, {spellings[t] for t in x.types if t in spellings})
+        (
+            x.option == onnx.defs.OpSchema.FormalParameterOption.Optional,
+            {spellings[t] for t in x.types if t in spellings},
+        )
         for x in onnx.defs.get_schema(op_type, opset).inputs
     ]
 
 
-def _checked_schema(op_type: str, opset: int, inputs: Sequence[Operand], attributes: dict[str, Any]) -> OpSchema:
+def _checked_schema(
+    op_type: str, opset: int, inputs: Sequence[Operand], attributes: dict[str, Any]
+) -> onnx.defs.OpSchema:
     schema = _schema(op_type, opset)
     given = {name for name, value in attributes.items() if value is not None}
     if schema is None or len(inputs) < schema.min_input or not given <= schema.attributes.keys():
@@ -283,4 +288,4 @@ def _attribute(name: str, value: Any, declared: Any) -> onnx.AttributeProto:
         value = CODES[value]
     elif kind == onnx.AttributeProto.FLOAT:
         value = float(value)
-    return helper.make_attribute(name, value, attr_type=kind)
+    return onnx.helper.make_attribute(name, value, attr_type=kind)

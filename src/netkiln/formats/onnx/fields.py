@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import onnx
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
-from onnx import AttributeProto
 
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.formats.onnx.library import AttributeProto, onnx
 from netkiln.formats.onnx.types import text_of
 
 _VALUE_FIELDS = {

@@ -6,12 +6,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, helper
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.formats.onnx.library import AttributeProto, onnx
 from netkiln.formats.onnx.types import type_proto
 
 NESTING_LIMIT = 64
@@ -41,7 +40,7 @@ def domain_of(proto: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionPro
     return "" if proto.domain == "ai.onnx" else proto.domain
 
 
-def schema_of(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema | None:
+def schema_of(node: onnx.NodeProto, opset: int) -> "onnx.defs.OpSchema | None":
     try:
         return onnx.defs.get_schema(node.op_type, opset, domain_of(node))
     except (onnx.defs.SchemaError, TypeError):
@@ -139,7 +138,7 @@ def _called(function: onnx.FunctionProto, call: onnx.NodeProto, prefix: str) -> 
             node.attribute, (resolved(a) for a in node.attribute if not a.ref_attr_name or a.ref_attr_name in given)
         )
     pairs = zip(function.output, call.output, strict=False)
-    return nodes + [helper.make_node("Identity", [renamed(inner)], [outer]) for inner, outer in pairs if outer]
+    return nodes + [onnx.helper.make_node("Identity", [renamed(inner)], [outer]) for inner, outer in pairs if outer]
 
 
 def _merge_opsets(model: onnx.ModelProto) -> None:

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
 
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.onnx.functions import all_nodes
+from netkiln.formats.onnx.library import TensorProto, onnx
 from netkiln.formats.onnx.ml import ML
 from netkiln.maps import METADATA_KEY, MapInput, parse_maps
 
@@ -59,7 +58,7 @@ def _flatten_output(zip_map: onnx.NodeProto, graph: onnx.GraphProto) -> list[str
         raise UnsupportedError(f'the maps "{zip_map.output[0]}" can only be an output of the model')
     for info in (*graph.output, *graph.value_info):
         if info.name in names:
-            info.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
+            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(TensorProto.FLOAT, None))
     return [info.name for info in graph.output if info.name in names]
 
 
@@ -77,7 +76,9 @@ def _flatten_input(info: onnx.ValueInfoProto, graph: onnx.GraphProto) -> MapInpu
     else:
         raise UnsupportedError(f'the map "{info.name}" must go only to DictVectorizers, or to one CastMap')
     element = TensorProto.STRING if form.as_text else _CODES[value_type]
-    info.type.CopyFrom(helper.make_tensor_type_proto(element, [1, form.size if form.keys is None else len(form.keys)]))
+    info.type.CopyFrom(
+        onnx.helper.make_tensor_type_proto(element, [1, form.size if form.keys is None else len(form.keys)])
+    )
     return form
 
 
@@ -111,7 +112,7 @@ def restore_maps(model: onnx.ModelProto) -> None:
     if METADATA_KEY not in metadata:
         return
     inputs, outputs = parse_maps(metadata[METADATA_KEY])
-    helper.set_model_props(model, {key: value for key, value in metadata.items() if key != METADATA_KEY})
+    onnx.helper.set_model_props(model, {key: value for key, value in metadata.items() if key != METADATA_KEY})
     if all(entry.domain != ML for entry in model.opset_import):
         model.opset_import.add(domain=ML, version=1)
     graph = model.graph
@@ -119,15 +120,15 @@ def restore_maps(model: onnx.ModelProto) -> None:
         form = inputs[info.name]
         operator, attributes = _vectorizer(form)
         graph.node.insert(
-            0, helper.make_node(operator, [info.name], [_inner_name(info, graph)], None, None, ML, **attributes)
+            0, onnx.helper.make_node(operator, [info.name], [_inner_name(info, graph)], None, None, ML, **attributes)
         )
         info.type.CopyFrom(_map_type(form.key_type, form.value_type))
     for info in _named(graph.output, outputs):
         keys = outputs[info.name]
         key_type = "string" if isinstance(keys[0], str) else "int64"
         labels: dict[str, Any] = {f"classlabels_{key_type}s": keys}
-        graph.node.append(helper.make_node("ZipMap", [_inner_name(info, graph)], [info.name], domain=ML, **labels))
-        info.type.CopyFrom(helper.make_sequence_type_proto(_map_type(key_type, "float")))
+        graph.node.append(onnx.helper.make_node("ZipMap", [_inner_name(info, graph)], [info.name], domain=ML, **labels))
+        info.type.CopyFrom(onnx.helper.make_sequence_type_proto(_map_type(key_type, "float")))
 
 
 def _named(infos: Iterable[onnx.ValueInfoProto], maps: Mapping[str, object]) -> list[onnx.ValueInfoProto]:
@@ -135,7 +136,9 @@ def _named(infos: Iterable[onnx.ValueInfoProto], maps: Mapping[str, object]) -> 
 
 
 def _map_type(key_type: str, value_type: str) -> onnx.TypeProto:
-    return helper.make_map_type_proto(_CODES[key_type], helper.make_tensor_type_proto(_CODES[value_type], None))
+    return onnx.helper.make_map_type_proto(
+        _CODES[key_type], onnx.helper.make_tensor_type_proto(_CODES[value_type], None)
+    )
 
 
 def _vectorizer(form: MapInput) -> tuple[str, dict[str, Any]]:

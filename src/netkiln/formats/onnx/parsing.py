@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-import onnx
 from google.protobuf.message import DecodeError, Message
 
 from netkiln.contents import Slices
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.onnx.advice import ORT_FORMAT
 from netkiln.formats.onnx.fields import settle
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.tensors import OWN_FILE
 
 _LARGE = 1 << 16

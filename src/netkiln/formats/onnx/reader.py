@@ -10,9 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import onnx
-from onnx import AttributeProto
-
 from netkiln import ir
 from netkiln.errors import ModelError, NotStaticError, UnsupportedError, in_file
 from netkiln.files import mapped
@@ -26,6 +23,7 @@ from netkiln.formats.onnx.functions import (
     inline_functions,
     schema_of,
 )
+from netkiln.formats.onnx.library import AttributeProto, attribute_value, onnx
 from netkiln.formats.onnx.maps import flatten_maps
 from netkiln.formats.onnx.parsing import parse
 from netkiln.formats.onnx.table import TABLE, Source
@@ -39,6 +37,9 @@ _OPSETS_SINCE = 3
 
 _DEFAULTS_SINCE = 4
 """The IR version before which every initializer had to be listed as an input, so that being listed meant nothing."""
+
+_SURELY_KNOWN_OPSET = 26
+"""Every version of the onnx package that netkiln accepts knows this opset, so it need not be imported to ask."""
 
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
 
@@ -87,7 +88,11 @@ def _drop_initialized_inputs(graph: onnx.GraphProto) -> None:
 def _set_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str]]) -> None:
     for info in graph.input:
         if info.name in shapes and info.type.HasField("tensor_type"):
-            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(info.type.tensor_type.elem_type, shapes[info.name]))
+            shape = info.type.tensor_type.shape
+            shape.Clear()
+            shape.SetInParent()  # even for a scalar
+            for size in shapes[info.name]:
+                shape.dim.add(**{"dim_param" if isinstance(size, str) else "dim_value": size})
     if shapes:  # the annotations describe the old ones
         graph.ClearField("value_info")
         for info in graph.output:
@@ -210,7 +215,7 @@ class Scope:
             if schema is not None and attribute.name in schema.attributes:
                 attribute.type = schema.attributes[attribute.name].type.value
         try:
-            value = onnx.helper.get_attribute_value(attribute)
+            value = attribute_value(attribute)
         except ValueError:
             raise ModelError(f'the attribute "{attribute.name}" has no value') from None
         if attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS):  # a forest has millions
@@ -248,9 +253,10 @@ def initializers_of(graph: onnx.GraphProto) -> dict[str, Initializer]:
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets = {domain_of(entry): entry.version for entry in imports}
-    newest = onnx.defs.onnx_opset_version()
-    if not 1 <= opsets.get("", 1) <= newest:
-        raise UnsupportedError(f"the model uses opset {opsets['']}; netkiln reads 1 to {newest}")
+    if not 1 <= (opset := opsets.get("", 1)) <= _SURELY_KNOWN_OPSET:
+        newest = onnx.defs.onnx_opset_version()
+        if not 1 <= opset <= newest:
+            raise UnsupportedError(f"the model uses opset {opset}; netkiln reads 1 to {newest}")
     return opsets
 
 

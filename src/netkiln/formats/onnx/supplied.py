@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import onnx
-
 from netkiln import ir
 from netkiln.errors import ModelError
 from netkiln.formats.onnx.functions import all_nodes
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.tensors import OWN_FILE, Tensors, dtype_of
 
 

@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import onnx
-
 from netkiln import ir
 from netkiln.errors import ModelError
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.tensors import dtype_of
 from netkiln.formats.table import NEWEST, REQUIRED, Attr, Entry, Results, Row, Table, flag, one_of
 

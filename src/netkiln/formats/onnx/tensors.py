@@ -4,18 +4,28 @@ import math
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import TensorProto
 
 from netkiln import files, ir
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.formats.onnx.library import TensorProto, onnx
+from netkiln.ir.lazy_dtypes import NUMPY_NAMES, TypeTable
 
-DTYPES: dict[int, ir.DType] = {
-    code: dtype
-    for code in onnx.helper.get_all_tensor_dtypes()
-    if (dtype := onnx.helper.tensor_dtype_to_np_dtype(code)) in ir.ANY
+_SPELLINGS = {"FLOAT": "f32", "DOUBLE": "f64", "STRING": "str", "BOOL": "bool"}
+_SPELLINGS |= {f"FLOAT{name[1:].upper()}": name for name in NUMPY_NAMES if name.startswith("f")}
+_SPELLINGS |= {spelling.upper(): name for name, spelling in NUMPY_NAMES.items() if name.startswith(("i", "u", "bf"))}
+
+TYPE_NAMES = {code: _SPELLINGS[spelling] for spelling, code in TensorProto.DataType.items() if spelling in _SPELLINGS}
+DTYPES = TypeTable(TYPE_NAMES)
+CODES = DTYPES.inverse()
+
+_LISTS = {
+    ir.F32: ("float_data", ir.F32),
+    ir.F64: ("double_data", ir.F64),
+    ir.I64: ("int64_data", ir.I64),
+    **dict.fromkeys((ir.U64, ir.U32), ("uint64_data", ir.U64)),
+    **dict.fromkeys((ir.I32, ir.I16, ir.I8, ir.U16, ir.U8, ir.BOOL, ir.F16), ("int32_data", ir.I32)),
 }
-CODES = {dtype: code for code, dtype in DTYPES.items()}
+"""For each of NumPy's own types, the field that lists a tensor's elements where it has no raw data, and its type."""
 
 OWN_FILE = ""
 """The location of data that was left inside the model's file."""
@@ -30,6 +40,17 @@ def dtype_of(code: int) -> ir.DType:
     if code and code in TensorProto.DataType.values():
         raise UnsupportedError(f"the element type {TensorProto.DataType.Name(code).lower()} is not supported")
     raise ModelError(f"{code} is not an element type")
+
+
+def _embedded(tensor: TensorProto, dtype: ir.DType) -> ir.Array:
+    """As `onnx.numpy_helper.to_array`, which is left the rare types."""
+    if dtype not in _LISTS or tensor.HasField("segment"):
+        return onnx.numpy_helper.to_array(tensor)
+    if tensor.HasField("raw_data"):
+        return np.frombuffer(tensor.raw_data, dtype).reshape(tensor.dims)
+    field, listed = _LISTS[dtype]
+    elements = np.array(getattr(tensor, field), listed).reshape(tensor.dims)
+    return elements.astype(ir.U16).view(dtype) if dtype == ir.F16 else elements.astype(dtype, copy=False)
 
 
 class Tensors:
@@ -47,7 +68,7 @@ class Tensors:
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
                 return self._external(tensor, dtype)
-            return onnx.numpy_helper.to_array(tensor)
+            return _embedded(tensor, dtype)
         except (ValueError, TypeError, OverflowError) as error:
             wanted = ir.TensorType(dtype, tuple(tensor.dims))
             raise ModelError(f'the data of "{tensor.name}" does not make a {wanted}: {error}') from None

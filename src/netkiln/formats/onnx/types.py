@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-import onnx
-from onnx import helper
-
 from netkiln import ir
 from netkiln.errors import UnsupportedError
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.tensors import CODES, dtype_of
 
 
@@ -44,8 +42,8 @@ def _sizes(tensor: onnx.TypeProto.Tensor) -> list[int | str] | None:
 
 def type_proto(type: ir.Type, name_of: Callable[[ir.Expr], str | None] = lambda dim: None) -> onnx.TypeProto:
     if isinstance(type, ir.OptionalType):
-        return helper.make_optional_type_proto(type_proto(type.content, name_of))
+        return onnx.helper.make_optional_type_proto(type_proto(type.content, name_of))
     shape = None if isinstance(type, ir.UnknownType) else type.shape
     sizes = None if shape is None else [name_of(size) if isinstance(size, ir.Expr) else size for size in shape]
-    tensor = helper.make_tensor_type_proto(0 if type.dtype is None else CODES[type.dtype], sizes)
-    return helper.make_sequence_type_proto(tensor) if isinstance(type, ir.SequenceType) else tensor
+    tensor = onnx.helper.make_tensor_type_proto(0 if type.dtype is None else CODES[type.dtype], sizes)
+    return onnx.helper.make_sequence_type_proto(tensor) if isinstance(type, ir.SequenceType) else tensor

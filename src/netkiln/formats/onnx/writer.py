@@ -6,14 +6,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import helper
 
 from netkiln import files, ir
 from netkiln.errors import Error, UnsupportedError
 from netkiln.formats.onnx.deferred import OnnxNode
 from netkiln.formats.onnx.emitter import Draft, Emitter, writer_of
 from netkiln.formats.onnx.functions import all_nodes
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.maps import restore_maps
 from netkiln.formats.onnx.reader import opsets_of
 from netkiln.formats.onnx.table import TABLE
@@ -90,15 +89,15 @@ def _model(source: ir.Graph, opset: int) -> tuple[onnx.ModelProto, dict[str, ir.
     info = functools.partial(_value_info, given=ir.symbols_of(d for x in graph.declared.values() for d in x.dims()))
     inputs = [info(name, type, None) for name, type in graph.declared.items()]
     outputs = [info(name, y.type, draft.annotations.get(y)) for name, y in graph.outputs.items()]
-    opsets = [helper.make_opsetid(*item) for item in draft.opsets.items()]
-    model = helper.make_model(
-        helper.make_graph(nodes, graph.name or "graph", inputs, outputs),
+    opsets = [onnx.helper.make_opsetid(*item) for item in draft.opsets.items()]
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph(nodes, graph.name or "graph", inputs, outputs),
         opset_imports=opsets,
-        ir_version=helper.find_min_ir_version_for(opsets, ignore_unknown=True),
+        ir_version=onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True),
         producer_name="netkiln",
         producer_version=version("netkiln"),
     )
-    helper.set_model_props(model, graph.metadata)
+    onnx.helper.set_model_props(model, graph.metadata)
     restore_maps(model)
     defaults = {name: array for name, array in graph.defaults.items() if name in graph.inputs}
     return model, defaults | {name: array for name, array in draft.initializers.items() if name in used}
@@ -110,7 +109,7 @@ def _value_info(
     def name_of(dim: ir.Expr) -> str | None:
         return str(dim) if dim.symbols <= given and not any(symbol.serial for symbol in dim.symbols) else None
 
-    return helper.make_value_info(name, type_proto(type, name_of) if annotation is None else annotation)
+    return onnx.helper.make_value_info(name, type_proto(type, name_of) if annotation is None else annotation)
 
 
 def _needed(nodes: list[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:

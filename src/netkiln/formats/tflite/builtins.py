@@ -17,7 +17,7 @@ from netkiln.formats.tflite.file import BUILTIN_NAMES
 from netkiln.formats.tflite.flexible import entries_of
 from netkiln.formats.tflite.tensors import listed, names_of
 from netkiln.ir import DType, Value
-from netkiln.ir.dtypes import I2, I4
+from netkiln.ir.dtypes import NAMES
 from netkiln.ops.activations import Clip, Gelu, HardSwish, PRelu, Relu
 from netkiln.ops.normalization import Softmax
 from netkiln.ops.pooling import AveragePool, MaxPool
@@ -117,11 +117,11 @@ def _as_specified(x: Value, w: Value, spec: dict[str, Any]) -> tuple[Value, Valu
         raise UnsupportedError(f"the quant_spec {name}{''.join(f' with {key}' for key in spec)} is not supported")
     if not isinstance(dilation, int | float) or not 0 <= dilation < np.inf:
         raise ModelError(f"the quant_spec's act_dilation cannot be {dilation}")
-    if w.node is None or not isinstance(w.op, Dequantize) or w.op.block_size or w.node.operands[0].dtype != I2:
+    if w.node is None or not isinstance(w.op, Dequantize) or w.op.block_size or NAMES[w.node.operands[0].dtype] != "i2":
         raise ModelError(f"the quant_spec {name} needs two-bit weights with a scale for each output channel")
     codes, scale, _ = w.node.operands
     # Doubled, the codes are whole numbers even with an offset of a half.
-    doubled = (codes.astype(ir.I8) * 2 + int(2 * _WEIGHT_OFFSETS[name])).astype(I4)
+    doubled = (codes.astype(ir.I8) * 2 + int(2 * _WEIGHT_OFFSETS[name])).astype(ir.dtypes.I4)
     blocks = x.reshape(*x.shape[:-1], x.shape[-1] // _SPEC_BLOCK, _SPEC_BLOCK)
     least_step = ir.maximum(abs(blocks).max(-1, keep_dims=True) / (7 + dilation), np.finfo(ir.F32).tiny)
     # Carrying any set bit of the mantissa into the exponent rounds up to a power of two.

@@ -21,11 +21,10 @@ from netkiln.formats.tflite.coding import Coded, Coding
 from netkiln.formats.tflite.recurrent import STATE_INPUTS
 from netkiln.formats.tflite.rounding import fixed_point, half_away, multiplied, saturated
 from netkiln.ir import F32, F64, I8, I16, I32, I64, U8, DType, Value
-from netkiln.ir.dtypes import bit_width
+from netkiln.ir.dtypes import SUB_BYTE_INTEGERS, bit_width
 from netkiln.ops.quantization import IntegerMatMul, spread
 from netkiln.ops.shapes import sizes_in
 
-_NARROW = frozenset(dtype for dtype in ir.INTEGERS if bit_width(dtype) < 8)
 _BOUNDS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
 _HALF_BYTES = "its rows of codes end within a byte, so LiteRT would leave part of the output unwritten"
 _FINEST_TIES = 256
@@ -158,7 +157,7 @@ def _pad(step: Step) -> list[Value] | None:
 def _gather(step: Step) -> list[Value]:
     """The output takes the table's type, whatever the file says of it."""
     table = step.inputs[0].value
-    if table.dtype in _NARROW and math.prod(table.shape[table.axis(step.attributes["axis"]) + 1 :]) % 2:
+    if table.dtype in SUB_BYTE_INTEGERS and math.prod(table.shape[table.axis(step.attributes["axis"]) + 1 :]) % 2:
         raise UnsupportedError(_HALF_BYTES)
     return step.run()
 
@@ -184,7 +183,7 @@ def _look_up(step: Step) -> list[Value] | None:
 
 
 def _row_bits(table: Value) -> ir.Dim:
-    return ir.dims.product(table.shape[1:]) * bit_width(table.dtype) if table.dtype in _NARROW else 0
+    return ir.dims.product(table.shape[1:]) * bit_width(table.dtype) if table.dtype in SUB_BYTE_INTEGERS else 0
 
 
 def _rows_from_whole_bytes(table: Value) -> Value:
@@ -224,7 +223,7 @@ def _quantise(step: Step) -> list[Value] | None:
         factor = fixed_point(scales[0] / scales[1])
         return step.stored(multiplied(_centred(x), factor, _span(x)) + step.zero, "NONE")
     # LiteRT's fast kernels round a float's ties to even, but it has none for these.
-    if x.value.dtype == F32 and coding is not None and (coding.axis is not None or step.dtype in _NARROW):
+    if x.value.dtype == F32 and coding is not None and (coding.axis is not None or step.dtype in SUB_BYTE_INTEGERS):
         scale, zero = (
             spread(ir.constant(each.astype(F32)), x.value, coding.axis, coding.block_size)
             for each in (coding.scale, coding.zero)

@@ -12,6 +12,7 @@ from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats import MISFITS
 from netkiln.formats.tflite import fields
 from netkiln.ir import Array
+from netkiln.ir.lazy_dtypes import NUMPY_NAMES, TypeTable
 
 
 def names_of(enumeration: type) -> dict[int, str]:
@@ -19,7 +20,7 @@ def names_of(enumeration: type) -> dict[int, str]:
 
 
 _TYPE_NAMES = names_of(schema.TensorType)
-_DTYPES = {dtype.name.upper(): dtype for dtype in ir.ORDERED}
+_DTYPES = TypeTable({spelling.upper(): name for name, spelling in NUMPY_NAMES.items() if name != "str"})
 
 
 def listed(vector: Any) -> list[Any]:

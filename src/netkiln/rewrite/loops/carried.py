@@ -20,7 +20,7 @@ def _origin_of_copy(value: Value) -> tuple[Value, bool]:
     adds_zero = False
     while (node := value.node) is not None:
         others = [x for x in node.operands if ir.scalar_of(x) != 0]
-        if isinstance(node.op, ir.Add) and len(others) == 1 and value.dtype in (ir.F16, ir.BF16, ir.F32, ir.F64):
+        if isinstance(node.op, ir.Add) and len(others) == 1 and value.dtype in ir.FLOATS - ir.dtypes.TINY_FLOATS:
             (zero,) = set(node.operands) - set(others)
             adds_zero |= not any(zero.constant().tobytes())  # adding -0 changes nothing at all
         elif not isinstance(node.op, ir.Reshape):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.values import F32, Ptr, Val, fma
@@ -36,4 +38,5 @@ class Bf16Pairs(Microkernel):
         return fma((left << 16).bits_as(F32), (right << 16).bits_as(F32), upper)
 
 
-FLOATS, BF16_PAIRS = Floats(), Bf16Pairs()
+FLOATS = Floats()
+bf16_pairs = functools.cache(Bf16Pairs)  # made on first use, since its type is slow to import

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netkiln import ir
-from netkiln.backends.cpu.micro.floats import BF16_PAIRS, FLOATS
+from netkiln.backends.cpu.micro.floats import FLOATS, Bf16Pairs
 from netkiln.backends.cpu.micro.tile import Tile, pad_depth
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import costs
@@ -133,7 +133,7 @@ class _Layer:
 
     def by_winograd(self, forced: bool) -> _Choice:
         op, speed = self.op, self.micro.group
-        if not forced and self.settings.precision != "fp32" and self.micro != BF16_PAIRS:
+        if not forced and self.settings.precision != "fp32" and not isinstance(self.micro, Bf16Pairs):
             return _UNSUITED  # its weights would be larger than float32's, where the point is to halve them
         share = winograd.share_of_time(op, self.x.moveaxis(1, -1), self.w, self.target, speed, forced)
         if share is None:

@@ -6,11 +6,12 @@ from netkiln import ir
 from netkiln.formats.onnx.emitter import Emitter
 from netkiln.formats.onnx.table import Row, Source, flag, reads, rows, writes
 from netkiln.ir import F64, FLOATS, Value
+from netkiln.ir.dtypes import FLOAT8
+from netkiln.ir.lazy_dtypes import TypeSet
 from netkiln.ops import arithmetic as ops
 from netkiln.ops.strings import cast_text
 
-_FLOAT8 = {dtype for name, dtype in ir.dtypes.BY_NAME.items() if name.startswith("f8")}
-_POWERS_OF_TWO = ir.dtypes.BY_NAME["f8e8m0"]
+_POWERS_OF_TWO = TypeSet("f8e8m0")
 
 rows(
     *(Row(op.__name__, op) for op in (ir.Abs, ir.Neg, ir.Exp, ir.Log, ir.Sqrt, ir.Sin, ir.Cos, ir.Atan, ir.Tanh)),
@@ -82,13 +83,13 @@ def cast(node: Source, x: Value, dtype: ir.DType) -> Value:
     if ir.STRING in (x.dtype, dtype):
         return cast_text(x, dtype)
     saturate = bool(node.attr("saturate", 1))
-    if dtype == _POWERS_OF_TWO and x.dtype != dtype:
+    if dtype in _POWERS_OF_TWO and x.dtype != dtype:
         return ops.RoundToPowerOfTwo(node.choice("round_mode", "up", "down", "nearest"), saturate)(x)
     if dtype in ir.INTEGERS and ir.dtypes.bit_width(dtype) < 8 and x.dtype in FLOATS:
         # The specification leaves open what is out of range; ONNX's reference gives 0.
         (least, most), x = ir.dtypes.limits(dtype), x.astype(ir.dtypes.working_type(x.dtype))
         x = ir.where((x > least - 1) & (x < most + 1), x, 0)
-    if not saturate or dtype not in _FLOAT8 or x.dtype == dtype:
+    if not saturate or dtype not in FLOAT8 or x.dtype == dtype:
         return x.astype(dtype)
     if node.opset < 24 and dtype.name.endswith("fnuz") and x.dtype in FLOATS:
         x = x.astype(ir.dtypes.working_type(x.dtype))
@@ -141,7 +142,7 @@ def write_bit_shift(out: Emitter, op: ir.Op, x: Value, count: Value) -> str:
 
 
 @writes(ir.Cast, ops.RoundToPowerOfTwo)
-@writes(ops.SaturatingCast, since=24, when=lambda node: node.output.dtype in _FLOAT8 - {_POWERS_OF_TWO})
+@writes(ops.SaturatingCast, since=24, when=lambda node: node.output.dtype in FLOAT8 - _POWERS_OF_TWO)
 def write_cast(out: Emitter, op: ir.Op, x: Value) -> str:
     dtype, saturate, rounding = out.node.output.dtype, isinstance(op, ops.SaturatingCast), "nearest"
     if isinstance(op, ops.RoundToPowerOfTwo):
@@ -151,8 +152,8 @@ def write_cast(out: Emitter, op: ir.Op, x: Value) -> str:
         "Cast",
         x,
         to=dtype,
-        saturate=int(saturate) if dtype in _FLOAT8 else None,
-        round_mode=rounding if dtype == _POWERS_OF_TWO else None,
+        saturate=int(saturate) if dtype in FLOAT8 else None,
+        round_mode=rounding if dtype in _POWERS_OF_TWO else None,
     )
 
 

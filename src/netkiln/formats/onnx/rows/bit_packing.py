@@ -3,9 +3,12 @@
 from netkiln import ir
 from netkiln.errors import ModelError
 from netkiln.formats.onnx.table import Attr, Row, Source, reads, rows
-from netkiln.formats.onnx.tensors import CODES
-from netkiln.ir import BF16, F16, F32, F64, U8, U32, Value
+from netkiln.formats.onnx.tensors import CODES, TYPE_NAMES
+from netkiln.ir import F32, U8, U32, Value
+from netkiln.ir.lazy_dtypes import TypeTable
 from netkiln.ops.bit_packing import DequantizePacked, PackCodes, UnpackCodes
+
+_FLOATS = TypeTable({code: name for code, name in TYPE_NAMES.items() if name in ("f32", "f16", "bf16", "f64")})
 
 rows(
     Row(
@@ -14,7 +17,7 @@ rows(
         since=29,
         format=Attr("format"),
         shape=Attr("shape"),
-        output_dtype=Attr("dtype", CODES[F32], {CODES[dtype]: dtype for dtype in (F32, F16, BF16, F64)}),
+        output_dtype=Attr("dtype", CODES[F32], _FLOATS),
     )
 )
 

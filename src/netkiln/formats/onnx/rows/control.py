@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-import onnx
-
 from netkiln import ir
 from netkiln.errors import ModelError, NotStaticError
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.table import Source, reads
 from netkiln.formats.onnx.tensors import dtype_of
 from netkiln.ir import Dim, Step, Value

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-import onnx
-
 from netkiln import ir
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.rows.arithmetic import cast
 from netkiln.formats.onnx.rows.normalization import is_per_channel
 from netkiln.formats.onnx.rows.random import seed_of

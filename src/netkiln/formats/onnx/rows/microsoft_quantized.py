@@ -23,9 +23,9 @@ from netkiln.formats.onnx.rows.quantization import (
 )
 from netkiln.formats.onnx.rows.recurrent import directions_of
 from netkiln.formats.onnx.table import Source, reads, writes
-from netkiln.ir import F16, F32, I8, I32, U8, Array, DType, Value
+from netkiln.ir import F16, F32, I32, U8, Array, DType, Value
 from netkiln.ir.dims import ceildiv
-from netkiln.ir.dtypes import I2, I4, U2, U4, bit_width, convert, limits
+from netkiln.ir.dtypes import BY_NAME, NAMES, bit_width, convert, limits
 from netkiln.ops.activations import LeakyRelu, Sigmoid
 from netkiln.ops.normalization import Softmax
 from netkiln.ops.quantization import BlockMatMul, Dequantize, DynamicLstm, Quantize, UnpackBits, dynamic_product, scaled
@@ -47,7 +47,8 @@ _NF4_LEVELS = [
 
 def _unpacker(node: Source, zero_points: Value | None) -> UnpackBits:
     """Without zero points the middle of the range stands for 0, which is how a signed type unpacks."""
-    unsigned, signed = {2: (U2, I2), 4: (U4, I4), 8: (U8, I8)}[node.choice("bits", 4, 2, 8)]
+    bits = node.choice("bits", 4, 2, 8)
+    unsigned, signed = BY_NAME[f"u{bits}"], BY_NAME[f"i{bits}"]
     return UnpackBits(signed if zero_points is None else unsigned)
 
 
@@ -56,7 +57,7 @@ def read_block_product(node: Source, x: Value, packed: Value, scales: Value, *op
     zeros, group_indices, bias = padded(optional, 3)
     refuse_attributes(node, weight_prepacked=0)
     depth, columns, size, unpack = node.attr("K"), node.attr("N"), node.attr("block_size"), _unpacker(node, zeros)
-    blocks, held = ceildiv(depth, size), {U2: U4, I2: I4}.get(unpack.dtype, unpack.dtype)
+    blocks, held = ceildiv(depth, size), BY_NAME[NAMES[unpack.dtype].replace("2", "4")]
     rounds_input = node.attr("accuracy_level", 0) == _INTEGER_ACCURACY
     if packed.size == 0:  # a projection that has been left out
         return plus(ir.full((*x.shape[:-1], columns), 0, x.dtype), bias)

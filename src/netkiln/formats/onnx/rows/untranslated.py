@@ -2,13 +2,11 @@
 
 from collections import defaultdict
 
-import onnx
-from onnx import version_converter
-
 from netkiln.errors import UnsupportedError
 from netkiln.formats.onnx.deferred import OnnxNode
 from netkiln.formats.onnx.emitter import Emitter
 from netkiln.formats.onnx.functions import all_nodes, domain_of, subgraphs_of
+from netkiln.formats.onnx.library import onnx
 from netkiln.formats.onnx.reader import changed_between, opsets_of
 from netkiln.formats.onnx.table import writes
 from netkiln.formats.onnx.types import type_proto
@@ -44,6 +42,6 @@ def _at_opset(op: OnnxNode, inputs: tuple[Value, ...], opset: int) -> onnx.Model
     for info, value in zip(model.graph.input, inputs, strict=True):
         info.type.CopyFrom(type_proto(value.type))
     try:
-        return version_converter.convert_version(model, opset)
-    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        return onnx.version_converter.convert_version(model, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise UnsupportedError(f"{op.operator} of opset {own} cannot be converted: {error}") from None

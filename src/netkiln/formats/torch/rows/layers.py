@@ -4,8 +4,6 @@ import math
 import operator
 from collections.abc import Sequence
 
-import ml_dtypes
-
 from netkiln import ir
 from netkiln.errors import UnsupportedError
 from netkiln.formats.torch.table import Row, reads, rows
@@ -73,7 +71,7 @@ def _native_layer_norm(
 def _rms_norm(
     x: Value, normalized_shape: Sequence[Dim], weight: Value | None = None, eps: float | None = None
 ) -> Value:
-    eps = float(ml_dtypes.finfo(ir.dtypes.working_type(x.dtype)).eps) if eps is None else eps
+    eps = float(ir.dtypes.facts_of(ir.dtypes.working_type(x.dtype)).eps) if eps is None else eps
     return RmsNorm(_last_axes(x, normalized_shape), eps)(x, *_like(x, weight))
 
 

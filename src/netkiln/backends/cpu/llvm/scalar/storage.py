@@ -4,15 +4,13 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm.scalar.floats import bits_of, from_bits, is_arm64, is_nan
 from netkiln.backends.cpu.llvm.values import BIT, F16, F32, I32, I64, U8, U16, U32, Ty, Val, select
-from netkiln.ir.dtypes import BY_NAME, DType, bit_width, working_type
+from netkiln.ir.dtypes import NAMES, DType, bit_width, facts_of, working_type
 
-_POWERS_OF_TWO = BY_NAME["f8e8m0"]
 _FRACTION_BITS, _BIAS = 23, 127
 
 
@@ -34,11 +32,11 @@ def register_type(dtype: DType) -> Ty:
 def decode(stored: Val, dtype: DType) -> Val:
     if dtype == ir.BOOL:
         return stored != 0
-    if dtype == ir.BF16:
+    if NAMES[dtype] == "bf16":
         return from_bits(stored.to(U32) << 16)
     if dtype == ir.F16 and _converts_halves(stored):
         return stored.bits_as(F16).to(F32)
-    if dtype == _POWERS_OF_TWO:
+    if NAMES[dtype] == "f8e8m0":
         power = from_bits(stored.to(U32) << _FRACTION_BITS)
         return select(stored == 255, math.nan, select(stored == 0, 2.0**-_BIAS, power))
     if dtype in ir.NARROW_FLOATS:
@@ -51,12 +49,12 @@ def encode(value: Val, dtype: DType) -> Val:
     """Floats round to the nearest, and halves to even; integers wrap."""
     if dtype == ir.BOOL:
         return value.to(U8)
-    if dtype == ir.BF16:
+    if NAMES[dtype] == "bf16":
         bits = value.bits_as(U32)
         return select(is_nan(value), bits >> 16 | 0x40, _shift_to_nearest(bits, 16)).to(U16)
     if dtype == ir.F16 and _converts_halves(value):
         return value.to(F16).bits_as(U16)
-    if dtype == _POWERS_OF_TWO:
+    if NAMES[dtype] == "f8e8m0":
         return _encode_power_of_two(value).to(U8)
     if dtype in ir.NARROW_FLOATS:
         return _encode_float(value, _layout(dtype)).to(storage_type(dtype))
@@ -101,7 +99,7 @@ class _Layout(NamedTuple):
 
 @cache
 def _layout(dtype: DType) -> _Layout:
-    facts = ml_dtypes.finfo(dtype)
+    facts = facts_of(dtype)
     samples = np.array([facts.max, math.inf, math.nan, -0.0], np.float32).astype(dtype)
     greatest, overflow, nan, negative_zero = samples.view(f"u{dtype.itemsize}").tolist()
     has_infinity, sign = math.isinf(samples[1]), 1 << facts.bits - 1

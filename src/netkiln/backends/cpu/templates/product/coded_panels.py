@@ -14,7 +14,7 @@ from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates.product.compressed import Compressed, find_compressed
 from netkiln.backends.cpu.templates.product.plan import Weights
 from netkiln.ir import DType, Value
-from netkiln.ir.dtypes import I4, bit_width, limits
+from netkiln.ir.dtypes import bit_width, limits
 from netkiln.plan.windows import MAX_TAPS
 
 
@@ -41,7 +41,7 @@ def pack_compressed(w: Compressed, target: Target, left: DType = ir.F32, right: 
     if size is None or taps * (blocks := -(-depth // size)) > MAX_TAPS:
         return None
     if right is None:
-        right = (I4 if bits == 4 else ir.I8) if w.palette is None else w.codes.dtype
+        right = (ir.dtypes.I4 if bits == 4 else ir.I8) if w.palette is None else w.codes.dtype
     # Codes change type by moving their range, which the offsets undo. Dot products need no row for the usual move.
     moved = int(limits(right)[0] - limits(w.codes.dtype)[0])
     offsets = w.offsets - moved

@@ -10,7 +10,7 @@ import numpy as np
 
 from netkiln import ir
 from netkiln.ir import Array, Value
-from netkiln.ir.dtypes import U4
+from netkiln.ir.dtypes import HALVES
 from netkiln.ops.quantization import BLOCK_WEIGHTS, Dequantize, is_palettised, spread
 from netkiln.plan.views import VIEWS
 from netkiln.plan.windows import static_sizes
@@ -41,7 +41,7 @@ def _stored_form(w: Value) -> tuple[Value, Callable[[Value], Value]]:
     while (node := w.node) is not None:
         if isinstance(node.op, VIEWS) or (isinstance(node.op, ir.Gather) and not is_palettised(w)):
             moves.append(node)
-        elif not isinstance(node.op, ir.Cast) or node.operands[0].dtype not in (ir.F16, ir.BF16):
+        elif not isinstance(node.op, ir.Cast) or node.operands[0].dtype not in HALVES:
             break
         w = node.operands[0]
 
@@ -97,7 +97,7 @@ def _find_palette(w: Value) -> Compressed | None:
         found -= np.arange(found.shape[2])[:, None] * stride
         if stride < 0 or found.min() < 0 or not _colours_along(found, 2) <= colours <= _MAX_COLOURS:
             return None
-    codes = (indices.astype(ir.I32) & colours - 1).astype(U4 if colours <= 16 else ir.U8)
+    codes = (indices.astype(ir.I32) & colours - 1).astype(ir.dtypes.U4 if colours <= 16 else ir.U8)
     offsets = ir.constant(found[:, :, :1] & -colours, ir.I32)
     scales = ir.full(offsets.shape, 1, ir.F32)
     return Compressed(codes, int(w.shape[2]), scales, offsets, palette.astype(ir.F32).reshape(-1), colours, stride)

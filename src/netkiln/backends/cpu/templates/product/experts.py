@@ -11,7 +11,6 @@ from netkiln.backends.cpu.templates.product.matrices import microkernel_for
 from netkiln.backends.cpu.templates.product.plan import Product, Weights
 from netkiln.backends.cpu.templates.settings import Settings
 from netkiln.ir import Value
-from netkiln.ir.dtypes import U4
 from netkiln.ops.experts import ExpertMatMul
 from netkiln.plan.windows import Axis
 
@@ -34,7 +33,7 @@ def claim_expert(
         return None
     (experts, _, columns), target = stack.shape, settings.target
     if stack.dtype == ir.U8 and op.bits <= 4:
-        stack = stack.astype(U4)
+        stack = stack.astype(ir.dtypes.U4)
     panels: Weights | None
     if scales is None:
         panels = Weights.of(stack[:, None], microkernel_for(stack, settings).best_tile(target, columns))
@@ -43,7 +42,7 @@ def claim_expert(
         offsets = ir.full(scales.shape, 0, ir.F32) if zeros is None else -zeros.astype(ir.F32)
         weights = Compressed(stack[:, None], op.block_size, scales[:, None], offsets[:, None])
         x, panels = block_operands(x, weights, op.rounds_input, target)
-    elif zeros is None and stack.dtype == U4 and palette.shape == (16,):
+    elif zeros is None and stack.dtype == ir.dtypes.U4 and palette.shape == (16,):
         offsets = ir.full(scales[:, None].shape, 0, ir.I32)
         panels = pack_compressed(
             Compressed(stack[:, None], op.block_size, scales[:, None], offsets, palette, 16), target

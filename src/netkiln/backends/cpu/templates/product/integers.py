@@ -17,7 +17,7 @@ from netkiln.backends.cpu.templates.product.compressed import Compressed
 from netkiln.backends.cpu.templates.product.matrices import multiply
 from netkiln.backends.cpu.templates.product.plan import Weights
 from netkiln.ir import Value, dims
-from netkiln.ir.dtypes import U4, bit_width
+from netkiln.ir.dtypes import bit_width
 from netkiln.ops.quantization import BlockMatMul, IntegerConv, round_blocks
 from netkiln.plan.windows import static_sizes, weight_sizes
 
@@ -107,7 +107,7 @@ def _codes_for_dot_products(stored: ir.DType, target: Target) -> ir.DType | None
     has_dot_product = not isinstance(exact, ShortPairs)
     if bit_width(stored) == 8:
         return exact.left if has_dot_product else None
-    return U4 if has_dot_product or {8: "avx2", 16: "avx512bw"}.get(target.lanes) in target.features else None
+    return ir.dtypes.U4 if has_dot_product or {8: "avx2", 16: "avx512bw"}.get(target.lanes) in target.features else None
 
 
 def _in_bytes(x: Value, panels: Weights) -> Value:

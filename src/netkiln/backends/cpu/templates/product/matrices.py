@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from netkiln import ir
-from netkiln.backends.cpu.micro.floats import BF16_PAIRS, FLOATS, Floats
+from netkiln.backends.cpu.micro.floats import FLOATS, Floats, bf16_pairs
 from netkiln.backends.cpu.micro.tile import Microkernel, pad_depth
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates.product.coded_panels import compressed_weights
@@ -24,12 +24,14 @@ def microkernel_for(weights: Value, settings: Settings) -> Microkernel:
     if not weights.is_constant:
         return FLOATS
     if settings.precision == "bf16":
-        return BF16_PAIRS if settings.target.has_fast_bf16 else Floats(stored=ir.BF16)
+        return bf16_pairs() if settings.target.has_fast_bf16 else Floats(stored=ir.BF16)
     if dims.high(weights.size) < _WORTH_HALVING:
         return FLOATS
     while weights.node is not None and isinstance(weights.op, (*VIEWS, ir.Cast)) and weights.dtype == ir.F32:
         weights = weights.node.operands[0]
-    is_cheap_to_widen = weights.dtype == ir.BF16 or (weights.dtype == ir.F16 and "f16c" in settings.target.features)
+    is_cheap_to_widen = weights.dtype in ir.dtypes.HALVES and (
+        weights.dtype != ir.F16 or "f16c" in settings.target.features
+    )
     return Floats(stored=weights.dtype) if is_cheap_to_widen else FLOATS
 
 
