@@ -26,6 +26,8 @@ class Renewable(Protocol):
 
 _renewables: "weakref.WeakSet[Renewable]" = weakref.WeakSet()
 _postponing = threading.RLock()
+_shared_work: "set[threading.Lock]" = set()
+"""A held lock for each thread that is inside `postponed_together`."""
 _held_for_fork = ExitStack()
 
 
@@ -58,8 +60,23 @@ def postponed() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def postponed_together() -> Iterator[None]:
+    """Any number of threads are inside, and a fork waits for them all. They must not enter `postponed` from there."""
+    with (own := threading.Lock()):
+        try:
+            with _postponing:  # a waiting fork holds this, so it is not kept waiting by newcomers
+                _shared_work.add(own)
+            yield
+        finally:
+            _shared_work.discard(own)
+
+
 def _before_fork() -> None:
     _held_for_fork.enter_context(_postponing)
+    for held in list(_shared_work):
+        with held:
+            pass
     deadline = time.monotonic() + _LONGEST_IMPORT
     while _calls_of_other_threads() and time.monotonic() < deadline:
         _imp.acquire_lock()  # so that no import begins between the look and the fork

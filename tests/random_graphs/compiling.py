@@ -10,7 +10,7 @@ import netkiln
 from netkiln.backends.cpu.llvm.machine import host_target
 from netkiln.runtime import compiler
 
-_compile_interpreter = compiler.interpreter_code.__wrapped__
+_write_interpreter = compiler.interpreter_text.__wrapped__
 _FINE_DIVISION = {
     "netkiln.backends.cpu.schedule.TICKS_WORTH_A_THREAD": 1,
     "netkiln.plan.partials._BLOCK_ELEMENTS": 16,
@@ -34,7 +34,7 @@ def _with_caches(target, l2_bytes):
 @functools.cache
 def _interpreter(target, divides_finely):
     """It does not depend on the caches, so one compile serves them all. The scheduler's thresholds are compiled in."""
-    return _compile_interpreter(target)
+    return _write_interpreter(target)
 
 
 def rounds_operands(case):
@@ -62,7 +62,7 @@ def compiler_for(case):
         target = _with_caches(usual, case.cache_bytes or usual.l2_bytes)
         patches.enter_context(mock.patch.object(compiler, "host_target", lambda: target))
         patches.enter_context(
-            mock.patch.object(compiler, "interpreter_code", lambda _: _interpreter(usual, case.divides_finely))
+            mock.patch.object(compiler, "interpreter_text", lambda _: _interpreter(usual, case.divides_finely))
         )
         if case.layers:
             patches.enter_context(mock.patch.object(compiler.Compiler, "build", build_once))

@@ -51,13 +51,17 @@ def printed_by(script, *arguments):
 def test_a_fork_waits_for_llvm_and_for_an_import(tmp_path):
     (tmp_path / "slow_import.py").write_text("import __main__, time\n__main__.entered.set()\ntime.sleep(0.3)\nx = 5")
     script = """
-        import llvmlite.binding as llvm
-        def slowly(*arguments, parse=llvm.parse_assembly):
+        from netkiln.backends.cpu.llvm import machine
+        inside = []
+        def slowly(*arguments, generate=machine.generate):
+            inside.append(1)
             entered.set()
             time.sleep(0.1)
-            return parse(*arguments)
-        llvm.parse_assembly = slowly
-        fork_during(doubling, doubling)
+            code = generate(*arguments)
+            inside.pop()
+            return code
+        machine.generate = slowly
+        fork_during(doubling, lambda: len(inside) + doubling())
 
         entered.clear()
         sys.path.append(sys.argv[1])

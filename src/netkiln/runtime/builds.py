@@ -9,6 +9,7 @@ from netkiln.backends.cpu.runtime.program import Program
 from netkiln.runtime.conventions import Conventions
 
 if TYPE_CHECKING:
+    from netkiln.backends.cpu.llvm.link import Linkable
     from netkiln.packing import Packing
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
@@ -75,8 +76,8 @@ class Interface(NamedTuple):
 
 class Compiled(NamedTuple):
     program: Program
-    interpreter: bytes
-    kernels: bytes
+    interpreter: Linkable
+    kernels: Linkable
     input_packings: Sequence[Packing] = ()
     output_packings: Sequence[Packing] = ()
     appended: Mapping[str, str] = {}

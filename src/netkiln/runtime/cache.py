@@ -3,10 +3,13 @@
 An entry is one file: the weights, the pickled rest, and a trailer. It appears by a rename, so processes need no lock,
 and it is as trusted as any other code that the user keeps. The cache never fails a compile: what cannot be read is
 built again, and what cannot be written stays in memory.
+
+Beside the entries lie the objects of single functions, for later compiles to reuse. No entry depends on them.
 """
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 import pickle
@@ -29,7 +32,8 @@ _DEFAULT_MEGABYTES = 10_240
 _MAGIC = b"netkiln\x01"  # the last byte is the format's version
 _TRAILER = struct.Struct("<8sQIIq")
 """The magic, the weights' size and checksum, the rest's checksum, and the time that the file is sealed with."""
-_OURS = r"[0-9a-f]{32}\.(model|files|\w+\.partial)"
+_OURS = r"[0-9a-f]{32}\.(model|files|object|\w+\.partial)"
+_MOST_OBJECTS = 4096  # enough for about a hundred models; every compile has to look at them all
 _ABANDONED = 3600  # the seconds after which a partial file is taken for a dead process's
 
 
@@ -94,6 +98,22 @@ def store_record(key: str, record: object) -> None:
         file.write(zlib.crc32(content).to_bytes(4) + content)
 
 
+def load_object(key: str) -> bytes | None:
+    """The code of one function, which any model may use."""
+    with suppress(OSError):
+        content = (path := cache_folder() / f"{key}.object").read_bytes()
+        if content[4:] and content[:4] == zlib.crc32(content[4:]).to_bytes(4):
+            with suppress(OSError):
+                os.utime(path)
+            return content[4:]
+    return None
+
+
+def store_object(key: str, code: bytes) -> None:
+    with suppress(OSError), _publishing(key, "object") as (file, _):
+        file.write(zlib.crc32(code).to_bytes(4) + code)
+
+
 @contextmanager
 def _publishing(key: str, suffix: str) -> Iterator[tuple[IO[bytes], Path]]:
     cache_folder().mkdir(0o700, parents=True, exist_ok=True)
@@ -111,10 +131,12 @@ def _trim() -> None:
     megabytes = os.environ.get("NETKILN_CACHE_MB") or str(_DEFAULT_MEGABYTES)
     if not megabytes.isdecimal():
         raise UnsupportedError(f'NETKILN_CACHE_MB is "{megabytes}", but must be a whole number')
-    room = int(megabytes) << 20
+    room, objects = int(megabytes) << 20, itertools.count(1)
     for path, status in sorted(_our_files(), key=lambda file: -file[1].st_atime_ns):
         if path.suffix == ".partial":
             goes = time.time() - status.st_mtime > _ABANDONED
+        elif path.suffix == ".object" and next(objects) > _MOST_OBJECTS:
+            goes = True
         elif not (goes := status.st_size > room):
             room -= max(status.st_size, mmap.PAGESIZE)
         if goes:

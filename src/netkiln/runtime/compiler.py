@@ -12,27 +12,30 @@ from typing import Any, Self
 
 from netkiln import forks, formats, ir
 from netkiln.backends.cpu.kernels import Kernels
-from netkiln.backends.cpu.llvm.emit import Module
-from netkiln.backends.cpu.llvm.machine import compile_module, host_target
+from netkiln.backends.cpu.llvm.emit import Function, Module
+from netkiln.backends.cpu.llvm.link import prelinked
+from netkiln.backends.cpu.llvm.machine import host_target
 from netkiln.backends.cpu.planning import plan
 from netkiln.backends.cpu.runtime.driver import build_program
 from netkiln.backends.cpu.runtime.interpreter import emit_array_entry, emit_interpreter
 from netkiln.backends.cpu.target import Target
-from netkiln.background import meanwhile
 from netkiln.errors import UnsupportedError
 from netkiln.plan.launch import Launch, with_members
 from netkiln.runtime import cache
 from netkiln.runtime.builds import Build, Compiled, Options, Variant
+from netkiln.runtime.objects import Objects
 from netkiln.runtime.progress import Progress
+from netkiln.runtime.threads import default_threads
 from netkiln.runtime.variants import Prepared, prepare
 from netkiln.runtime.weights import WeightWriter, aligned_in_place
 
 _NEVER = 2**31 - 1
+_MOST_THREADS = 8  # Python writes functions no faster than so many can compile them
 
 
-def kernels_for(planned: ir.Graph, target: Target) -> Kernels:
+def kernels_for(planned: ir.Graph, target: Target, on_written: Callable[[Function], None] = lambda _: None) -> Kernels:
     """The code of all that the graph may launch."""
-    kernels = Kernels(target)
+    kernels = Kernels(target, on_written)
     for node in with_members(planned.walk()):
         if isinstance(node.op, Launch):
             kernels.include(node.op.kernel)
@@ -40,11 +43,11 @@ def kernels_for(planned: ir.Graph, target: Target) -> Kernels:
 
 
 @functools.cache
-def interpreter_code(target: Target) -> bytes:
+def interpreter_text(target: Target) -> str:
     module = Module(target)
     emit_interpreter(module)
     emit_array_entry(module)
-    return compile_module(module)
+    return str(module)
 
 
 class _FullCollections:
@@ -79,12 +82,14 @@ class Compiler:
     def __init__(self, options: Options, title: str, target: Target | None = None) -> None:
         self.options, self.title, self.target = options, title, target or host_target()
         self._progress = Progress(title)
+        self._objects = Objects(self.target, min(default_threads(), _MOST_THREADS))
 
     def __enter__(self) -> Self:
         self._progress.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._objects.abandon()
         self._progress.__exit__(*exception)
 
     def _stage(self, doing: str) -> None:
@@ -113,6 +118,8 @@ class Compiler:
     ) -> Build:
         """With a key, the build goes into the cache if it can."""
         self._stage("rewriting")
+        self._objects.uses_disk = key is not None
+        self._objects.request(interpreter_text(self.target))  # LLVM needs no GIL, so it works beside the planner
         with _without_full_collections():
             prepared = prepare(graph, self.options, variant, inputs)
         planned = None if prepared.graph is None else self.plan(prepared.graph)
@@ -130,10 +137,14 @@ class Compiler:
 
     def compile(self, prepared: Prepared, planned: ir.Graph, weights: WeightWriter) -> Compiled:
         self._stage("compiling kernels, and packing weights")
-        # LLVM works without the GIL, so it runs beside the Python that comes next.
-        with meanwhile(interpreter_code, [self.target]) as interpreter:
-            kernels = kernels_for(planned, self.target)
-            with meanwhile(compile_module, [kernels.finish()]) as code:
-                program = build_program(planned, kernels, weights.store, profile=self.options.profile)
+        objects, functions = self._objects, list[str]()
+        interpreter = objects.request(interpreter_text(self.target))
+        # Other threads compile each function as soon as it is written, and go on while this one packs the weights.
+        kernels = kernels_for(planned, self.target, lambda k: functions.append(objects.request(k.module.alone(k))))
+        kernels.finish()
+        program = build_program(planned, kernels, weights.store, profile=self.options.profile)
+        code = objects.collect()
+        interpreter_code = prelinked([code[interpreter]], self.target.triple)
+        kernel_code = prelinked([code[key] for key in functions], self.target.triple)
         packings = prepared.input_packings, prepared.output_packings
-        return Compiled(program, interpreter[0], code[0], *packings, prepared.appended)
+        return Compiled(program, interpreter_code, kernel_code, *packings, prepared.appended)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from netkiln.backends.cpu.llvm.emit import Module
+from netkiln.backends.cpu.llvm.emit import Function, Module
 from netkiln.backends.cpu.llvm.values import ADDRESS, I32, I64
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates.attention.code import emit_attention
@@ -72,8 +72,9 @@ _GENERATORS: dict[type, Callable[..., None]] = {
 class Kernels:
     """The code of one model's kernels. Each is generated when it is first asked for."""
 
-    def __init__(self, target: Target) -> None:
-        self.module = Module(target)
+    def __init__(self, target: Target, on_written: Callable[[Function], None] = lambda function: None) -> None:
+        """`on_written` is told of each function as soon as it is whole."""
+        self.module, self._on_written = Module(target, on_written), on_written
         self._routines: dict[Kernel, Routine] = {}
         self._numbers: dict[Entry, int] = {}
 
@@ -99,6 +100,7 @@ class Kernels:
         for number in k.switch(k.parameters[0], range(len(entries))):
             k.ret(k.address_of(entries[number].name))
         k.ret(k.int(0).to(ADDRESS))
+        self._on_written(k)
         return self.module
 
     def _generate(self, kernel: Kernel) -> Routine:

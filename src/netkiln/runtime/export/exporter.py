@@ -10,15 +10,16 @@ from pathlib import Path
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm.link import link
-from netkiln.backends.cpu.llvm.machine import compile_module, host_target
+from netkiln.backends.cpu.llvm.machine import compile_module, compile_text, host_target
 from netkiln.backends.cpu.runtime.c_interface import FUNCTIONS, context_bytes, emit_c_interface, max_rank
+from netkiln.backends.cpu.runtime.driver import build_program
 from netkiln.backends.cpu.runtime.interpreter import emit_interpreter
 from netkiln.backends.cpu.runtime.program import ALIGNMENT, MOST_THREADS, Mode, Program, Slot, Status
 from netkiln.backends.cpu.target import Target
 from netkiln.errors import InputError, UnsupportedError
 from netkiln.files import pinned, replacing
 from netkiln.runtime.builds import Interface, Options, Variant
-from netkiln.runtime.compiler import Compiler, interpreter_code, kernels_for
+from netkiln.runtime.compiler import Compiler, interpreter_text, kernels_for
 from netkiln.runtime.export import linking, sources
 from netkiln.runtime.export.folder import Export, Layout, require_replaceable, write_manifest
 from netkiln.runtime.memory import address_of
@@ -38,12 +39,13 @@ def export(graph: ir.Graph, folder: Path, target: Target, name: str, options: Op
         planned = compiler.plan(_self_contained(prepared))
         _refuse_host_calls(planned)
         staged.mkdir()
+        interface, kernels = prepared.interface, kernels_for(planned, target)
         with (staged / f"{name}.weights").open("x+b") as file:
-            compiled = compiler.compile(prepared, planned, weights := WeightWriter(file))
+            weights = WeightWriter(file)
+            table = build_program(planned, kernels, weights.store, profile=options.profile)
             weights.finish()
-        interface, table = prepared.interface, compiled.program
 
-        module = kernels_for(planned, target).finish()
+        module = kernels.finish()
         emit_interpreter(module)
         emit_c_interface(module, name, table, weights.size)
         code = compile_module(module)
@@ -92,7 +94,8 @@ def _fixed_workspace(interface: Interface, program: Program) -> int | None:
     fixed = array.array("q", [size for size in sizes if isinstance(size, int)])
     if len(fixed) != len(sizes):
         return None
-    interpreter, table = link(interpreter_code(host_target())), memoryview(bytearray(program.table))
+    host = host_target()
+    interpreter, table = link(compile_text(interpreter_text(host), host)), memoryview(bytearray(program.table))
     workspace = Workspace(program, {Slot.TABLE: address_of(table), Slot.MODE: Mode.DRY})
     workspace.set_input_sizes(memoryview(fixed))
     start, peak = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(interpreter["netkiln_start"]), 0

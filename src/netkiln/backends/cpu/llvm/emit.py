@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from netkiln.backends.cpu.llvm.values import (
@@ -29,8 +29,9 @@ from netkiln.backends.cpu.target import Target
 class Module:
     """Functions that compile together. Their names are generated, never a model's strings."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, on_added: Callable[[Function], None] = lambda function: None) -> None:
+        """`on_added` is told of each new function that `add` names."""
+        self.target, self._on_added = target, on_added
         self.functions: dict[str, Function] = {}
         self.constants: dict[str, bytes] = {}
         self.written: dict[Hashable, str] = {}
@@ -47,24 +48,35 @@ class Module:
     def add(self, draft: Function, label: str) -> str:
         """Names a finished draft after its text, so that equal ones are one function. Gives the name."""
         draft.name = f"{label}_{_digest(str(draft).encode())}"
-        return self.functions.setdefault(draft.name, draft).name
+        if self.functions.setdefault(draft.name, draft) is draft:
+            self._on_added(draft)
+        return draft.name
 
     def data(self, content: bytes) -> str:
         """The name of read-only bytes; `Function.address_of` gives their address."""
         self.constants[name := f"data_{_digest(content)}"] = content
         return name
 
+    def alone(self, function: Function) -> str:
+        """The text of a module with only that function, to be linked with those of the functions that it uses."""
+        data = [name for name in function.addressed if name in self.constants]
+        others = {name: self.functions[name].declaration for name in function.addressed if name in self.functions}
+        return self._text(data, (others | function.declarations).values(), [function.definition(exported=True)])
+
     def __str__(self) -> str:
-        constants = [
-            f'@{name} = private constant [{len(content)} x i8] c"{_escaped(content)}", align 8'
-            for name, content in self.constants.items()
-        ]
         called = {name: text for function in self.functions.values() for name, text in function.declarations.items()}
         declarations = [text for name, text in called.items() if name not in self.functions]
+        return self._text(self.constants, declarations, map(str, self.functions.values()))
+
+    def _text(self, data: Iterable[str], declarations: Iterable[str], definitions: Iterable[str]) -> str:
+        constants = [
+            f'@{name} = private constant [{len(content)} x i8] c"{_escaped(content)}", align 8'
+            for name, content in ((name, self.constants[name]) for name in data)
+        ]
         bits = 512 if "avx512f" in self.target.features else 32 * self.target.lanes
         vectors = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         attributes = f'attributes #0 = {{ nounwind noinline "no-builtins" {vectors} }}'
-        return "\n".join([*constants, *declarations, *map(str, self.functions.values()), attributes, ""])
+        return "\n".join([*constants, *declarations, *definitions, attributes, ""])
 
 
 def _digest(content: bytes) -> str:
@@ -97,6 +109,8 @@ class Function:
         self.parameters = [Val(self, ty, f"%p{at}") for at, ty in enumerate(parameters)]
         self.declarations: dict[str, str] = {}
         """Of the functions that it calls by name."""
+        self.addressed: dict[str, None] = {}
+        """The names of the data and the functions whose addresses it takes, in order."""
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._exits: list[str] = []
@@ -139,6 +153,7 @@ class Function:
         return FirstLanes(self.vector(range(lanes), I32) < live, count)
 
     def address_of(self, name: str) -> Val:
+        self.addressed[name] = None
         return Val(self, ADDRESS, f"@{name}")
 
     def var(self, initial: Val | builtins.int) -> Variable:
@@ -254,8 +269,15 @@ class Function:
             counter.set(following)
             self.leave(following >= stop)
 
+    @property
+    def declaration(self) -> str:
+        return f"declare {self.result or 'void'} @{self.name}({', '.join(str(x.ty) for x in self.parameters)})"
+
     def __str__(self) -> str:
-        linkage = "dso_local" if self.exported else "internal"
+        return self.definition(self.exported)
+
+    def definition(self, exported: bool) -> str:
+        linkage = "dso_local" if exported else "internal"
         head = f"define {linkage} {self.result or 'void'} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
         last = "ret void" if self.result is None else "unreachable"
         return "\n".join([head, "entry:", *self._slots, *self._lines, last, "}"])

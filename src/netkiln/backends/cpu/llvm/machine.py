@@ -3,13 +3,13 @@
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from netkiln import forks
+from netkiln.backends.cpu.llvm.codegen import generate
 from netkiln.backends.cpu.llvm.emit import Module
 from netkiln.backends.cpu.llvm.host import host_cpu, host_features, host_triple
 from netkiln.backends.cpu.target import FAMILIES, Target
@@ -60,43 +60,50 @@ def _cache_sizes() -> Iterator[tuple[int, int]]:
 
 
 @functools.cache
-def _machine(target: Target) -> llvm.TargetMachine:
+def _idle_machines(triple: str, cpu: str, features: frozenset[str]) -> list[tuple[llvm.TargetMachine, str]]:
+    """Those that no thread is using. A machine's first function costs more than most, so it is kept."""
+    return []
+
+
+@functools.cache
+def _register_targets() -> None:
+    """Once only, since it writes what compiling threads read. It takes under a millisecond for them all."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+
+
+def _new_machine(target: Target) -> tuple[llvm.TargetMachine, str]:
+    """With the lines that tell a module of it."""
     features = [f"+{name}" for name in sorted(target.features)]
     if target.triple == host_triple() and target.cpu == host_cpu():
         # A virtual machine may hide extensions that the CPU's name implies.
         features = [f"-{name}" for name in host_features() if name not in target.features] + features
-    kind = llvm.Target.from_triple(target.triple)
-    return kind.create_target_machine(target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="default")
+    with forks.postponed():
+        _register_targets()
+        kind = llvm.Target.from_triple(target.triple)
+        machine = kind.create_target_machine(target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="default")
+        with machine.target_data as layout:
+            return machine, f'target triple = "{target.triple}"\ntarget datalayout = "{layout}"\n'
 
 
-@contextmanager
-def _optimised(module: Module) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
-    """Kernels are written as vector code already, so LLVM only has to tidy them."""
-    with forks.postponed(), llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
-        machine = _machine(module.target)
-        parsed.triple, parsed.data_layout = module.target.triple, str(machine.target_data)
-        parsed.verify()
-        with (
-            llvm.create_pipeline_tuning_options() as tuning,
-            llvm.create_pass_builder(machine, tuning) as builder,
-            llvm.create_new_module_pass_manager() as passes,
-        ):
-            passes.add_simplify_cfg_pass()
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(parsed, builder)
-        yield machine, parsed
+def compile_text(text: str, target: Target, as_object: bool = True) -> bytes:
+    """Position-independent object code, or else assembly. Many threads may be here at once."""
+    idle = _idle_machines(target.triple, target.cpu, target.features)
+    try:
+        machine, header = idle.pop()
+    except IndexError:
+        machine, header = _new_machine(target)
+    try:
+        with forks.postponed_together():
+            return generate(header + text, machine, as_object)
+    finally:
+        idle.append((machine, header))
 
 
 def compile_module(module: Module) -> bytes:
-    """Position-independent object code for the module's target."""
-    with _optimised(module) as (machine, parsed):
-        return bytes(machine.emit_object(parsed))
+    """The whole module as one object."""
+    return compile_text(str(module), module.target)
 
 
 def assembly(module: Module) -> str:
-    with _optimised(module) as (machine, parsed):
-        return str(machine.emit_assembly(parsed))
+    return compile_text(str(module), module.target, as_object=False).decode()
