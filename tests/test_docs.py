@@ -125,8 +125,16 @@ def test_blocks_of_data_are_valid_and_no_other_hides_code(tmp_path):
     for code in blocks("toml"):
         assert plugins.GROUP in tomllib.loads(code)["project"]["entry-points"]
     kinds = {kind for text in PAGES.values() for kind, _ in BLOCK.findall(text)}
-    assert kinds <= {"python", "sh", "json", "toml", "text"}
+    assert kinds <= {"python", "sh", "json", "toml", "text", "dockerfile"}
     assert not [code for code in blocks("text") if re.search(r"(?m)^(netkiln|import|from|class) |python ", code)]
+
+
+def test_a_dockerfiles_commands_run(tmp_path):
+    for recipe in blocks("dockerfile"):
+        (line,) = re.findall(r"RUN netkiln ([^\\&\n]*)", recipe)
+        words = shlex.split(re.sub(r"\S+\.onnx", "MODEL", line))
+        words[words.index("MODEL")] = str(ROOT / "examples/digits.onnx")
+        assert output_of(start_python(f"import netkiln.cli\n{COMMAND.format(words)}", NETKILN_CACHE_DIR=tmp_path))
 
 
 def test_the_readme_lists_the_extras_and_no_page_names_another():

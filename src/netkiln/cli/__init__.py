@@ -8,7 +8,9 @@ import typer
 
 from netkiln.cli.batch import batch
 from netkiln.cli.bench import bench
+from netkiln.cli.cache import cache
 from netkiln.cli.compare import compare
+from netkiln.cli.compile import compile
 from netkiln.cli.convert import convert
 from netkiln.cli.export import export
 from netkiln.cli.inspect import inspect
@@ -19,7 +21,7 @@ from netkiln.cli.simplify import simplify
 from netkiln.cli.terminal import printable
 from netkiln.errors import Error
 
-COMMANDS = (run, inspect, bench, convert, simplify, compare, quantize, simulate, export, batch, ops)
+COMMANDS = (run, compile, cache, inspect, bench, convert, simplify, compare, quantize, simulate, export, batch, ops)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in COMMANDS:

@@ -21,16 +21,7 @@ def gather_inputs(
     options: Options,
 ) -> tuple[dict[str, Any], list[str]]:
     """All the model's inputs, and the names of those that had to be made up."""
-    given: dict[str, Any] = {}
-    for argument in arguments or ():
-        name, _, file = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
-        content = read_arrays(Path(file))
-        if isinstance(content, np.ndarray):
-            name = name or next((name for name in ports if name not in given), "")
-            if not name:
-                raise InputError(f"the model has only {len(ports)} inputs", file=file)
-            content = {name: content}
-        given |= {name: _typed(array, ports.get(name)) for name, array in content.items()}
+    given = read_inputs(arguments or [], ports)
     missing = [name for name, port in ports.items() if name not in given and not port.optional]
     if not missing or given.keys() - ports.keys():  # a misspelt name must not be covered up
         return given, []
@@ -41,6 +32,21 @@ def gather_inputs(
     with in_file(model):
         inputs = seeded_inputs(read_narrowed(model, options), dims, given=given, seed=seed)
     return inputs, [name for name in inputs if name not in given]
+
+
+def read_inputs(arguments: list[str], ports: Mapping[str, Port]) -> dict[str, Any]:
+    """The inputs that files give. An argument is FILE.npz, FILE.npy or NAME=FILE.npy."""
+    given: dict[str, Any] = {}
+    for argument in arguments:
+        name, _, file = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
+        content = read_arrays(Path(file))
+        if isinstance(content, np.ndarray):
+            name = name or next((name for name in ports if name not in given), "")
+            if not name:
+                raise InputError(f"the model has only {len(ports)} inputs", file=file)
+            content = {name: content}
+        given |= {name: _typed(array, ports.get(name)) for name, array in content.items()}
+    return given
 
 
 def _typed(array: Array, port: Port | None) -> Array:

@@ -1,8 +1,8 @@
 """The folder of compiled models.
 
-An entry is one file: the weights, the pickled rest, and a trailer. It appears by a rename, so processes need no lock,
-and it is as trusted as any other code that the user keeps. The cache never fails a compile: what cannot be read is
-built again, and what cannot be written stays in memory.
+An entry is one file: the weights, a label on one line, the pickled rest, and a trailer. It appears by a rename, so
+processes need no lock, and it is as trusted as any other code that the user keeps. The cache never fails a compile:
+what cannot be read is built again, and what cannot be written stays in memory.
 
 Beside the entries lie the objects of single functions, for later compiles to reuse. No entry depends on them.
 """
@@ -14,6 +14,7 @@ import mmap
 import os
 import pickle
 import re
+import stat
 import struct
 import time
 import zlib
@@ -29,7 +30,7 @@ from netkiln.runtime.fingerprint import Seen
 from netkiln.runtime.weights import WeightWriter
 
 _DEFAULT_MEGABYTES = 10_240
-_MAGIC = b"netkiln\x01"  # the last byte is the format's version
+_MAGIC = b"netkiln\x02"  # the last byte is the format's version
 _TRAILER = struct.Struct("<8sQIIq")
 """The magic, the weights' size and checksum, the rest's checksum, and the time that the file is sealed with."""
 _OURS = r"[0-9a-f]{32}\.(model|files|object|\w+\.partial)"
@@ -51,18 +52,31 @@ def _read(file: IO[bytes], path: Path) -> Build | None:
     if magic != _MAGIC or not rest or zlib.crc32(rest) != checksum:
         return None
     # Any write moves the time off the seal, so the weights are read through only then.
-    if os.fstat(file.fileno()).st_mtime_ns != seal and zlib.crc32(weights) != weights_checksum:
+    status = os.fstat(file.fileno())
+    if status.st_mtime_ns != seal and zlib.crc32(weights) != weights_checksum:
         return None
-    with suppress(OSError):
-        os.utime(path, ns=(time.time_ns(), seal))
-    return Build(*pickle.loads(rest))._replace(weights=weights)
+    # Root could set a read-only file's times too, but a container would then copy the whole file out of its image.
+    if status.st_mode & stat.S_IWUSR:
+        with suppress(OSError):
+            os.utime(path, ns=(time.time_ns(), seal))
+    file.seek(size)
+    return Build(*pickle.loads(rest[len(file.readline()) :]))._replace(weights=weights)
 
 
-def store(key: str, make: Callable[[WeightWriter], Build]) -> Build | None:
+def label_of(path: Path) -> bytes:
+    """Empty if the file is not an entry of this format."""
+    with path.open("rb") as file:
+        file.seek(-_TRAILER.size, os.SEEK_END)
+        magic, size, *_ = _TRAILER.unpack(file.read())
+        file.seek(min(size, file.tell()))
+        return file.readline() if magic == _MAGIC else b""
+
+
+def store(key: str, make: Callable[[WeightWriter], Build], label: bytes) -> Build | None:
     """Make a build straight into a new entry, and map that. None if the folder cannot take it."""
     with suppress(OSError, pickle.PicklingError), _publishing(key, "model") as (file, partial):
         build = make(weights := WeightWriter(file))
-        rest = _pickled(build)
+        rest = label + b"\n" + _pickled(build)
         seal = (int(time.time()) // 2 - 2) * 2 * 10**9  # in the past, and a time that every file system can hold
         file.write(rest + _TRAILER.pack(_MAGIC, weights.size, weights.checksum, zlib.crc32(rest), seal))
         file.flush()
@@ -132,7 +146,7 @@ def _trim() -> None:
     if not megabytes.isdecimal():
         raise UnsupportedError(f'NETKILN_CACHE_MB is "{megabytes}", but must be a whole number')
     room, objects = int(megabytes) << 20, itertools.count(1)
-    for path, status in sorted(_our_files(), key=lambda file: -file[1].st_atime_ns):
+    for path, status in sorted(our_files(), key=lambda file: -file[1].st_atime_ns):
         if path.suffix == ".partial":
             goes = time.time() - status.st_mtime > _ABANDONED
         elif path.suffix == ".object" and next(objects) > _MOST_OBJECTS:
@@ -144,7 +158,7 @@ def _trim() -> None:
                 path.unlink()
 
 
-def _our_files() -> Iterator[tuple[Path, os.stat_result]]:
+def our_files() -> Iterator[tuple[Path, os.stat_result]]:
     with suppress(OSError):
         for path in cache_folder().iterdir():
             if re.fullmatch(_OURS, path.name):

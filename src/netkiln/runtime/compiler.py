@@ -21,8 +21,10 @@ from netkiln.backends.cpu.runtime.interpreter import emit_array_entry, emit_inte
 from netkiln.backends.cpu.target import Target
 from netkiln.errors import UnsupportedError
 from netkiln.plan.launch import Launch, with_members
-from netkiln.runtime import cache
+from netkiln.runtime import cache, entries
 from netkiln.runtime.builds import Build, Compiled, Options, Variant
+from netkiln.runtime.export.targets import name_of_target
+from netkiln.runtime.fingerprint import code_has_changed
 from netkiln.runtime.objects import Objects
 from netkiln.runtime.progress import Progress
 from netkiln.runtime.threads import default_threads
@@ -130,8 +132,10 @@ class Compiler:
             before_storing()
             return Build(prepared.interface, compiled)
 
-        if key is not None and (stored := cache.store(key, make)):
-            return stored
+        if key is not None and not code_has_changed():
+            label = entries.label(self.title, name_of_target(self.target), self.options, variant)
+            if stored := cache.store(key, make, label):
+                return stored
         build = make(WeightWriter(file := io.BytesIO()))
         return build._replace(weights=aligned_in_place(file))
 

@@ -155,9 +155,20 @@ class _Describer:
             return None
         try:
             status = os.stat(file)
+            text = _text_digest(file, status.st_mtime_ns, status.st_ctime_ns)
         except OSError:
             raise _UndescribableError from None
-        return file, status.st_size, status.st_mtime_ns
+        # An image keeps only the whole seconds of a time, so the text has to tell two writes within one apart.
+        return file, status.st_size, status.st_mtime_ns // 10**9, text
+
+
+@functools.cache
+def _text_digest(file: str, *times: int) -> str | None:
+    """None for a native module, which may be huge. The times only keep the memo fresh."""
+    if not file.endswith(".py"):
+        return None
+    with open(file, "rb") as opened:
+        return hashlib.sha256(opened.read()).hexdigest()
 
 
 def _file_of(module: str) -> str | None:

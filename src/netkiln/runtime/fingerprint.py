@@ -1,8 +1,7 @@
-"""What a cache key covers: a model's content, the CPU and netkiln's own code."""
+"""What a cache key covers: a model's content, and netkiln's own code."""
 
 import functools
 import hashlib
-import itertools
 import os
 import sys
 import time
@@ -16,7 +15,7 @@ import numpy as np
 
 from netkiln.background import in_parallel
 
-_CPU_FIELDS = ("model", "cpu family", "cache size", "flags", "Features", "CPU ", "isa")
+_PACKAGE = Path(__file__).parents[1]
 _SETTLED = 2 * 10**9  # nanoseconds; a file changed more recently may change again within its clock's tick
 _PIECE, _BUFFER, _MOST_HASHERS = 32 << 20, 256 << 10, 8  # a large file is hashed in pieces, on several threads
 
@@ -32,6 +31,8 @@ def digest(*parts: object) -> str:
 
 def survey(model: Path, companions: Iterable[str], earlier: dict[str, Seen]) -> dict[str, Seen]:
     """The model's files by their paths from it. Only those whose size, times or inode have changed are hashed."""
+    if not os.path.exists(model):  # `normpath` would find a file at "missing/../model"
+        return {}
     own = [os.path.relpath(file.path, model) for file in _files(model)] if model.is_dir() else [os.curdir]
     found = {}
     for name in sorted({*own, *companions}):
@@ -46,15 +47,29 @@ def content_digest(model: Path, files: dict[str, Seen]) -> str:
     return digest(model.suffix, [(name, seen.digest) for name, seen in files.items()])
 
 
+def content_digest_in_memory(content: bytes, suffix: str) -> str:
+    """What `content_digest` gives for a lone file that holds these bytes, so that the two share their entries."""
+    starts = range(0, max(len(content), 1), _PIECE)
+    pieces = [hashlib.sha256(memoryview(content)[start : start + _PIECE]).hexdigest() for start in starts]
+    return content_digest(Path(f"model{suffix}"), {os.curdir: Seen((), _joined(pieces))})
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
+
+
+def _joined(pieces: list[str]) -> str:
+    return pieces[0] if len(pieces) == 1 else digest(pieces)
+
+
 def _see(path: Path, earlier: Seen | None) -> Seen:
-    status = path.stat()
-    stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev)
+    stamp = _stamp(status := path.stat())
     if earlier is not None and earlier.stamp == stamp:
         return earlier
     settled = time.time_ns() - status.st_ctime_ns > _SETTLED
     starts = range(0, max(status.st_size, 1), _PIECE)
     pieces = in_parallel(functools.partial(_hash_piece, path), starts, min(os.cpu_count() or 1, _MOST_HASHERS))
-    return Seen(stamp if settled else (), pieces[0] if len(pieces) == 1 else digest(pieces))
+    return Seen(stamp if settled else (), _joined(pieces))
 
 
 def _hash_piece(path: Path, start: int) -> str:
@@ -79,18 +94,44 @@ def _files(folder: Path) -> Iterator[os.DirEntry[str]]:
 
 @functools.cache
 def compiler_digest() -> str:
-    code = sorted(
-        (file.path, file.stat().st_size, file.stat().st_mtime_ns) for file in _files(Path(__file__).parents[1])
-    )
-    return digest(code, llvmlite.__version__, np.__version__, sys.version, _cpu())
+    """The same for the same code, wherever and whenever it was installed. It says nothing of the CPU."""
+    python = sys.implementation.name, tuple(sys.version_info)
+    return digest(_code_digest(), llvmlite.__version__, np.__version__, python)
 
 
-def _cpu() -> object:
-    """Linux can describe it without the cost of loading LLVM."""
-    if sys.platform != "linux":
-        from netkiln.backends.cpu.llvm.machine import host_target
+def code_has_changed() -> bool:
+    """Whether netkiln's files were edited under this process, which may then hold a mixture that no digest names."""
+    # A container's file system may renumber a file at any time, so only sizes and times of writing are compared.
+    before, now = ({file: stamp[:2] for file, stamp in x.items()} for x in (_first_code_stamps(), _code_stamps()))
+    return before != now
 
-        return host_target().triple, host_target().cpu, sorted(host_target().features)
-    with open("/proc/cpuinfo") as file:
-        first = iter(file.readline, "\n")
-        return [line for line in itertools.takewhile(bool, first) if line.startswith(_CPU_FIELDS)]
+
+def _code_stamps() -> dict[str, tuple[int, ...]]:
+    stamps = {}
+    for file in _files(_PACKAGE):
+        try:
+            stamps[file.path] = _stamp(file.stat())
+        except OSError:  # an editor's lock file, or one that has just been removed
+            continue
+    return stamps
+
+
+_first_code_stamps = functools.cache(_code_stamps)
+
+
+def _code_digest() -> str:
+    """Reading every file takes several times as long as listing them, so the cache keeps the digest by their stamps."""
+    from netkiln.runtime import cache  # which imports this module
+
+    stamps, key = _first_code_stamps(), digest("code", str(_PACKAGE))
+    earlier_stamps, earlier = cache.load_record(key) or (None, "")
+    if earlier_stamps == stamps:
+        return earlier
+    began, hashed = time.time_ns(), hashlib.sha256()
+    for path in sorted(stamps):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            name, content = path.removeprefix(str(_PACKAGE)), file.read()
+            hashed.update(ascii((name, len(content))).encode() + content)
+    if all(began - changed > _SETTLED for _, _, changed, *_ in stamps.values()):
+        cache.store_record(key, (stamps, hashed.hexdigest()))
+    return hashed.hexdigest()

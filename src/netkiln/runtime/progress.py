@@ -1,5 +1,6 @@
 """Shows what a long compile is doing, on a terminal only."""
 
+import os
 import sys
 import threading
 from contextlib import suppress
@@ -39,7 +40,7 @@ class Progress:
         from rich.text import Text
 
         # A model's name is untrusted, so it must not reach the terminal as control codes.
-        title = "".join(letter if letter.isprintable() else "?" for letter in self.title)
+        title = "".join(letter if letter.isprintable() else "?" for letter in os.path.basename(self.title))
         spinner, console = Spinner("dots"), Console(stderr=True)
         # Redirected streams would go through the console's lock, which a forked child may find held.
         live = Live(

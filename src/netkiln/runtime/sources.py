@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -13,6 +13,7 @@ from netkiln.errors import Error, ModelError
 from netkiln.files import pinned, recording_sources, temporary_folder
 from netkiln.runtime import cache
 from netkiln.runtime.builds import Build, Options, Variant
+from netkiln.runtime.families import HOST, identity, runnable_targets
 from netkiln.runtime.fingerprint import compiler_digest, content_digest, digest, survey
 
 if TYPE_CHECKING:
@@ -61,34 +62,45 @@ class GraphSource:
 class FileSource:
     """Holds no graph, so that a model's weights are resident only once."""
 
-    def __init__(self, path: Path, options: Options) -> None:
-        self.name, self.options, self._path = str(path), options, pinned(path)
+    def __init__(self, path: Path, options: Options, target: str | None = None) -> None:
+        """With no target it finds the best build that this CPU can run, and compiles for this CPU."""
+        self.name, self.options, self._path, self._target = str(path), options, pinned(path), target
         self._files = cache.load_survey(digest(str(self._path)))
-        self._survey(set())
+        is_known = bool(self._files)
+        self._survey(())
+        # The model may have been compiled at another path, and only a reader can tell which files it uses.
+        if not is_known and (key := self._companions_key()) and (companions := cache.load_survey(key)):
+            self._survey(companions)
 
-    def _survey(self, noted: set[Path]) -> None:
-        companions = [os.path.relpath(path, self._path) for path in noted] or self._files
-        earlier, self._files = self._files, survey(self._path, companions, self._files)
+    def _companions_key(self) -> str | None:
+        return digest("companions", self._files[os.curdir].digest) if os.curdir in self._files else None
+
+    def _survey(self, companions: Collection[str]) -> None:
+        earlier, self._files = self._files, survey(self._path, companions or self._files, self._files)
         self.content = content_digest(self._path, self._files)
         """Covers external weights too, once the model has been compiled."""
         if self._files != earlier:
             cache.store_record(digest(str(self._path)), self._files)
 
     def _key(self, variant: Variant, extensions: str | None) -> str | None:
-        return build_key(self.content, self.options, variant, extensions) if self._files else None
+        return build_key(self.content, self.options, variant, extensions, self._target or HOST) if self._files else None
+
+    def _find(self, variant: Variant, extensions: str | None) -> Build | None:
+        return find_build(self.content, self.options, variant, extensions, self._target) if self._files else None
 
     def cached(self, variant: Variant) -> Build | None:
         if plugins.seem_installed():
             plugins.load()
-        key = self._key(variant, digest_of_extensions())
-        return None if key is None else cache.load(key)
+        return self._find(variant, digest_of_extensions())
 
     def compile(self, variant: Variant, inputs: Mapping[str, Any]) -> Build:
         from netkiln.runtime.compiler import Compiler
+        from netkiln.runtime.export.targets import target_named
 
         plugins.load()
         extensions = digest_of_extensions()  # before their code runs, as a later process will find them
-        with Compiler(self.options, self._path.name) as compiler:
+        target = None if self._target is None else target_named(self._target)
+        with Compiler(self.options, str(self._path), target) as compiler:
             with recording_sources() as noted:
                 try:
                     graph = compiler.read(self._path)
@@ -98,8 +110,11 @@ class FileSource:
             if variant != Variant():
                 self._require_unchanged()
             elif noted - {self._path} or len(self._files) > 1:
-                self._survey(noted)  # only now is it known which files the model uses
-                if (key := self._key(variant, extensions)) and (build := cache.load(key)):
+                # Only now is it known which files the model uses.
+                self._survey([os.path.relpath(path, self._path) for path in noted])
+                if key := self._companions_key():
+                    cache.store_record(key, self._files)
+                if build := self._find(variant, extensions):
                     return build
             return compiler.build(graph, variant, inputs, self._key(variant, extensions), self._require_unchanged)
 
@@ -108,11 +123,23 @@ class FileSource:
             raise ModelError("the model has changed on disk while it was in use; compile it again")
 
 
-def build_key(content: str, options: Options, variant: Variant, extensions: str | None) -> str | None:
+def build_key(
+    content: str, options: Options, variant: Variant, extensions: str | None, target: str = HOST
+) -> str | None:
     """The cache's key for a build, from the digests of the model and of the extensions. None if there can be none."""
     if extensions is None:
         return None
-    return digest(content, options, variant, compiler_digest(), extensions, os.environ.get("NETKILN_TARGET"))
+    return digest(content, options, variant, compiler_digest(), extensions, identity(target))
+
+
+def find_build(
+    content: str, options: Options, variant: Variant, extensions: str | None, target: str | None = None
+) -> Build | None:
+    """The cache's build for the target, or with none the best that this CPU can run."""
+    for each in runnable_targets() if target is None else [target]:
+        if (key := build_key(content, options, variant, extensions, each)) and (build := cache.load(key)):
+            return build
+    return None
 
 
 def is_extended() -> bool:

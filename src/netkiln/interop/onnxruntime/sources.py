@@ -19,8 +19,8 @@ from netkiln.interop.onnxruntime.errors import InvalidProtobuf, NoSuchFile, reca
 from netkiln.runtime import cache
 from netkiln.runtime.arrays import Array
 from netkiln.runtime.builds import Build, Options, Variant
-from netkiln.runtime.fingerprint import compiler_digest, digest
-from netkiln.runtime.sources import FileSource, build_key, digest_of_extensions
+from netkiln.runtime.fingerprint import compiler_digest, content_digest_in_memory, digest
+from netkiln.runtime.sources import FileSource, build_key, digest_of_extensions, find_build
 
 
 class Content(NamedTuple):
@@ -33,6 +33,8 @@ class Content(NamedTuple):
     """These take the places of the model's own."""
 
     def digest(self) -> str:
+        if not self.files and not self.initializers:
+            return content_digest_in_memory(self.model, ".onnx")
         arrays = {name: (x.dtype.name, x.shape, _hash(_bytes_of(x))) for name, x in self.initializers.items()}
         files = {name: _hash(content) for name, content in self.files.items()}
         return digest(_hash(self.model), sorted(files.items()), sorted(arrays.items()))
@@ -54,8 +56,7 @@ class ContentSource:
     def cached(self, variant: Variant) -> Build | None:
         if plugins.seem_installed():
             plugins.load()
-        key = self._key(variant)
-        return None if key is None else cache.load(key)
+        return find_build(self._digest, self.options, variant, digest_of_extensions())
 
     def compile(self, variant: Variant, inputs: Mapping[str, Any]) -> Build:
         from netkiln.formats.onnx import read

@@ -23,3 +23,8 @@ def target_named(name: str) -> Target:
     if name != "host" and name not in TARGETS:
         raise UnsupportedError(f'the target "{name}" is not one of host, {", ".join(TARGETS)}')
     return TARGETS.get(name) or host_target()
+
+
+def name_of_target(target: Target) -> str:
+    """For a report. A machine that is not in the table goes by its CPU."""
+    return next((name for name, each in TARGETS.items() if each == target), f"host ({target.cpu})")
