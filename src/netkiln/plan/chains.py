@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from netkiln.ir import Dim, Node, Value, dims
 from netkiln.plan.chain import Chain, Pace, Prospects, Stage, Strip
+from netkiln.plan.estimates import Estimates
 from netkiln.plan.launch import buffers_of, launch_node, launch_of
 from netkiln.plan.lines import Lined, Reach, in_lines
 from netkiln.plan.regions import Need
@@ -41,11 +42,11 @@ def with_chains(block: Block) -> list[Node]:
     chains: list[tuple[range, Node]] = []
     for run in block.runs(may_join):
         lined = in_lines(block.nodes[run.start : run.stop], block.estimates)
-        chains += _best_chains(block, run, lined)
+        chains += _best_chains(block, run, [launch and _Candidate.of(launch, block.estimates) for launch in lined])
     return block.replaced(chains)
 
 
-def _best_chains(block: Block, run: range, lined: Sequence[Lined | None]) -> list[tuple[range, Node]]:
+def _best_chains(block: Block, run: range, candidates: Sequence[_Candidate | None]) -> list[tuple[range, Node]]:
     """Of all the ways to cut a run into chains and single launches, the one that saves the most."""
     # For the first n launches: the most that they can save, and the length of the last chain that does so.
     best: list[tuple[float, int]] = [(0.0, 1)]
@@ -53,7 +54,7 @@ def _best_chains(block: Block, run: range, lined: Sequence[Lined | None]) -> lis
         best.append((best[end - 1][0], 1))
         draft = _Draft(block, run.start + end)
         for length in range(1, min(end, _MOST_STAGES) + 1):
-            if not draft.prepend(lined[end - length]):
+            if not draft.prepend(candidates[end - length]):
                 break
             if length > 1:
                 best[end] = max(best[end], (best[end - length][0] + draft.judge().saving, length), key=lambda x: x[0])
@@ -63,7 +64,7 @@ def _best_chains(block: Block, run: range, lined: Sequence[Lined | None]) -> lis
         length = best[end][1]
         if length > 1:
             draft = _Draft(block, run.start + end)
-            for launch in reversed(lined[end - length : end]):
+            for launch in reversed(candidates[end - length : end]):
                 draft.prepend(launch)
             chains.append((draft.positions, draft.launch()))
         end -= length
@@ -91,10 +92,47 @@ class _Margins(NamedTuple):
         return _Margins(max(self.behind, other.behind), max(self.ahead, other.ahead), resumes_at)
 
 
+_Rate: TypeAlias = int | Fraction
+"""Most are whole, and Python's integers are far quicker than its fractions."""
+
+
+class _Candidate(NamedTuple):
+    """A launch, with its figures at the usual sizes. Those are found once, since many drafts try it."""
+
+    lined: Lined
+    ticks: int
+    lines: int
+    rows: int
+    least_rows: int
+    weights_ticks: int
+    rereading_ticks: int
+    weights: list[Value]
+    line_bytes: dict[Value, float]
+    """For each value that it reaches."""
+
+    @staticmethod
+    def of(lined: Lined, estimates: Estimates) -> _Candidate:
+        size, (ticks, rows, columns) = estimates.size, launch_of(lined.node).kernel.work
+        samples = size(lined.lines.samples)
+        return _Candidate(
+            lined,
+            ticks=size(ticks),
+            lines=max(samples * size(lined.lines.each), 1),
+            rows=size(rows.extent),
+            least_rows=size(rows.least),
+            weights_ticks=size(rows.overhead),
+            rereading_ticks=min(size(rows.overhead), size(columns.overhead)),
+            weights=[x for x in lined.node.operands if x.is_constant],
+            line_bytes={x.value: estimates.bytes(x.value) / max(samples * size(x.lines), 1) for x in lined.reaches},
+        )
+
+
 class _Member(NamedTuple):
     lined: Lined
-    rate: Fraction
+    rate: _Rate
     margins: _Margins
+    least_lines: float
+    """How many lines of the last launch go with the fewest rows that its kernel runs well on."""
 
 
 class _Judgement(NamedTuple):
@@ -112,23 +150,37 @@ class _Draft:
         self._block, self._size, self.positions = block, block.estimates.size, range(end, end)
         self._members: list[_Member] = []
         """The last first."""
-        self._rates: dict[Value, Fraction] = {}
+        self._rates: dict[Value, _Rate] = {}
         """In lines for each line of the last launch."""
         self._lines: dict[Value, Dim] = {}
         self._read: dict[Value, _Margins] = {}
         self._touched: dict[Value, _Margins] = {}
         self._whole: set[Value] = set()
         """The values that must be complete before the chain starts."""
+        self._scale = 1
+        """How many lines of the last launch make a step, such that every stage has a whole number."""
 
-    def prepend(self, lined: Lined | None) -> bool:
+        # Totals over the members, for `judge`.
+        self._line_bytes: dict[Value, float] = {}
+        self._touches: dict[Value, int] = {}
+        self._weights: set[Value] = set()
+        self._ticks = self._seam_ticks = self._rereading_ticks = self._weights_ticks = 0.0
+
+    def prepend(self, candidate: _Candidate | None) -> bool:
         """Adds the launch before the others, if it can advance with them. If not, the draft is of no more use."""
-        if lined is None or (self._members and lined.lines.samples != self._members[0].lined.lines.samples):
+        if candidate is None:
+            return False
+        lined = candidate.lined
+        if self._members and lined.lines.samples != self._members[0].lined.lines.samples:
             return False
         writes = [reach for reach in lined.reaches if reach.writes]
         reads = [reach for reach in lined.reaches if not reach.writes]
-        rates = (self._rates[reach.value] / reach.step for reach in writes + reads if reach.value in self._rates)
-        rate = next(rates, None if self._members else Fraction(1))
-        if rate is None:
+        shared = next((reach for reach in writes + reads if reach.value in self._rates), None)
+        rate: _Rate = 1
+        if shared is not None:
+            rate = self._rates[shared.value]
+            rate = rate // shared.step if rate % shared.step == 0 else Fraction(rate, shared.step)
+        elif self._members:
             return False  # it has nothing to do with the others
 
         self._whole |= lined.whole
@@ -150,21 +202,25 @@ class _Draft:
             self._touched[reach.value] = in_value.joined(self._touched.get(reach.value))
             if not reach.writes:
                 self._read[reach.value] = in_value.joined(self._read.get(reach.value))
-        self._members.append(_Member(lined, rate, margins))
+        least_lines = candidate.least_rows * candidate.lines / (max(candidate.rows, 1) * float(rate))
+        self._members.append(_Member(lined, rate, margins, least_lines))
+        self._scale = math.lcm(self._scale, rate.denominator)
         self.positions = range(self.positions.start - 1, self.positions.stop)
+        self._add_to_totals(candidate, margins)
         return True
 
-    @property
-    def _scale(self) -> int:
-        """How many lines of the last launch make a step, such that every stage has a whole number."""
-        return math.lcm(*(member.rate.denominator for member in self._members))
+    def _add_to_totals(self, candidate: _Candidate, margins: _Margins) -> None:
+        self._line_bytes |= candidate.line_bytes
+        for value in candidate.line_bytes:
+            self._touches[value] = self._touches.get(value, 0) + 1
+        self._weights.update(candidate.weights)
+        self._ticks += candidate.ticks
+        self._seam_ticks += candidate.ticks / candidate.lines * (margins.behind + margins.ahead)
+        self._rereading_ticks += candidate.rereading_ticks
+        self._weights_ticks += candidate.weights_ticks
 
     def _is_strip(self, value: Value) -> bool:
         return self._block.is_private(value, self.positions)
-
-    def _line_bytes(self, value: Value) -> float:
-        samples = self._members[0].lined.lines.samples
-        return self._block.estimates.bytes(value) / max(self._size(samples) * self._size(self._lines[value]), 1)
 
     def _ticks_per_byte(self, working_set: float) -> float:
         """For memory that is used again after the threads have together touched so many bytes."""
@@ -179,41 +235,29 @@ class _Draft:
         steps = max(size(last.samples) * math.ceil(size(last.each) / scale), 1)
 
         # The band is as tall as the cache allows, but tall enough for every kernel to run well.
-        step_bytes = sum(float(self._rates[value]) * scale * self._line_bytes(value) for value in self._touched)
-        kept_bytes = {x: (each.ahead - each.resumes_at) * self._line_bytes(x) for x, each in self._touched.items()}
-        weights = {x for member in self._members for x in member.lined.node.operands if x.is_constant}
+        step_bytes = scale * sum(float(self._rates[value]) * each for value, each in self._line_bytes.items())
+        kept_bytes = {x: (each.ahead - each.resumes_at) * self._line_bytes[x] for x, each in self._touched.items()}
         budget = _SHARE_OF_CACHE * self._block.caches.own
-        room = int(budget - min(sum(map(estimates.bytes, weights)), budget / 2))
-        band = max((room - sum(kept_bytes.values())) // max(step_bytes, 1), 1)
-        ticks = seam = rereading = 0.0
-        for lined, rate, margins in self._members:
-            work, lines = launch_of(lined.node).kernel.work, max(size(lined.lines.samples * lined.lines.each), 1)
-            rows_per_step = max(size(work.rows.extent) / lines * float(rate) * scale, 1)
-            band = max(band, math.ceil(size(work.rows.least) / rows_per_step))
-            ticks += size(work.ticks)
-            seam += size(work.ticks) / lines * (margins.behind + margins.ahead)
-            rereading += min(size(work.rows.overhead), size(work.columns.overhead))
+        room = int(budget - min(sum(map(estimates.bytes, self._weights)), budget / 2))
+        fitting = (room - sum(kept_bytes.values())) // max(step_bytes, 1)
+        band = max(fitting, math.ceil(max(member.least_lines for member in self._members) / scale), 1)
         band = min(band, math.ceil(steps / _USUAL_THREADS), math.ceil(size(last.each) / scale) or 1)
         bands = steps / band
 
         # The first touch of a value that outlives the chain costs the same either way. All others now hit the band.
         chained = self._ticks_per_byte(_USUAL_THREADS * (band * step_bytes + sum(kept_bytes.values())))
-        touches = dict.fromkeys(self._touched, 0)
-        for member in self._members:
-            for value in {reach.value for reach in member.lined.reaches}:
-                touches[value] += 1
         gain = (len(self._members) - 1) * _TICKS_PER_BARRIER - bands * len(self._members) * _TICKS_PER_CALL
-        for value, count in touches.items():
-            separate = self._ticks_per_byte(2 * estimates.bytes(value))
-            gain += (count - (not self._is_strip(value))) * estimates.bytes(value) * max(separate - chained, 0)
-            gain -= bands * kept_bytes[value] * _TICKS_PER_MOVED_BYTE * self._is_strip(value)
+        for value, count in self._touches.items():
+            is_strip, value_bytes = self._is_strip(value), estimates.bytes(value)
+            gain += (count - (not is_strip)) * value_bytes * max(self._ticks_per_byte(2 * value_bytes) - chained, 0)
+            gain -= bands * kept_bytes[value] * _TICKS_PER_MOVED_BYTE * is_strip
 
-        step_ticks = max(ticks / steps, 1)
-        gain += rereading  # the run weighs what each thread reads again, which separate launches pay a part of too
-        prospects = Prospects(math.ceil(100 * gain / max(ticks, 1)), math.ceil(100 * seam / step_ticks))
+        step_ticks, seam = max(self._ticks / steps, 1), self._seam_ticks
+        # The run weighs what each thread reads again, which separate launches pay a part of too.
+        gain += self._rereading_ticks
+        prospects = Prospects(math.ceil(100 * gain / max(self._ticks, 1)), math.ceil(100 * seam / step_ticks))
         idle = (-steps % _USUAL_THREADS) * step_ticks
-        weights_ticks = sum(size(launch_of(member.lined.node).kernel.work.rows.overhead) for member in self._members)
-        return _Judgement(gain - idle - (_USUAL_THREADS - 1) * (seam + weights_ticks), prospects, room)
+        return _Judgement(gain - idle - (_USUAL_THREADS - 1) * (seam + self._weights_ticks), prospects, room)
 
     def launch(self) -> Node:
         members, scale, judgement = self._members[::-1], self._scale, self.judge()
@@ -223,7 +267,7 @@ class _Draft:
         slot_of = {value: slot for slot, value in enumerate(buffers + private)}
 
         stages = []
-        for lined, rate, margins in members:
+        for lined, rate, margins, _ in members:
             kernel, slots = launch_of(lined.node).kernel, tuple(slot_of[x] for x in buffers_of(lined.node))
             pace = Pace(lined.lines.each, int(rate * scale), margins.behind, margins.ahead)
             stages.append(Stage(kernel, slots, pace, dims.floordiv(kernel.work.rows.extent, samples * pace.lines)))

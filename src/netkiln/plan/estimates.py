@@ -36,8 +36,9 @@ class Estimates:
         is_table = bool(shapes) and len(shapes[0]) == 2 and isinstance(shapes[0][1], int)
         self._usual_batch = _USUAL_SIZE if is_table else 1
         self.size = functools.cache(self._evaluate)
+        self.bytes = functools.cache(self._bytes)
 
-    def bytes(self, value: Value) -> int:
+    def _bytes(self, value: Value) -> int:
         return math.prod(map(self.size, value.shape)) * value.dtype.itemsize
 
     def _evaluate(self, dim: Dim) -> int:

@@ -16,6 +16,7 @@ which is called *lined up* with the kernel's rows.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from netkiln.ir import Node, Value, dims
 from netkiln.plan.epilogues import MAX_DEPTH, choose_epilogues
 from netkiln.plan.views import VIEWS, is_alias
 
-_MOST_FUSED_PARTS = 4
+MOST_FUSED_PARTS = 4
 """A Concat inside a kernel tests, for each vector, which part it lies in."""
 _MAX_CONSTANT_GROWTH = 4
 _FREE = (*VIEWS, ir.Pad, ir.Iota, ir.Dims)
@@ -127,8 +128,8 @@ class _Fuser:
 
     def _note_operands(self, node: Node, reading: _Reading) -> None:
         # Two of anything already rule out inlining, so no more are passed on, and the walk stays linear.
-        passes = {node.output} if isinstance(node.op, ir.Reduce) else set(list(reading.passes)[:2])
-        ways = list(reading.depths.items())[:2]
+        passes = {node.output} if isinstance(node.op, ir.Reduce) else set(itertools.islice(reading.passes, 2))
+        ways = list(itertools.islice(reading.depths.items(), 2))
         for operand in node.operands:
             self._readings[operand].passes |= passes
         for way, depth in ways:
@@ -184,7 +185,7 @@ def _is_better_inlined(node: Node, reading: _Reading) -> bool:
         gives_whole_rows = _without_trailing_ones(node.output.shape) == _without_trailing_ones(way.result.shape)
         is_computed_twice = gives_whole_rows and len(reading.passes) > 1
         return depth < MAX_DEPTH // 2 and not is_computed_twice
-    return not isinstance(node.op, ir.Concat) or len(node.inputs) <= _MOST_FUSED_PARTS
+    return not isinstance(node.op, ir.Concat) or len(node.inputs) <= MOST_FUSED_PARTS
 
 
 def _without_trailing_ones(shape: ir.Shape) -> ir.Shape:

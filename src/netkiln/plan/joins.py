@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from netkiln import ir
 from netkiln.ir import Dim, Node, Value, dims
-from netkiln.plan.fusion import FUSIBLE, Fusion, is_weight
+from netkiln.plan.fusion import FUSIBLE, MOST_FUSED_PARTS, Fusion, is_weight
 from netkiln.plan.template import Template
 from netkiln.plan.terms import Index
 from netkiln.plan.views import is_alias
@@ -39,6 +39,12 @@ class Place(NamedTuple):
             return index + self.start
         row, column = index.divmod(self.width)
         return row * self.pitch + column + self.start
+
+    def within(self, outer: Place | None) -> Place:
+        """The same place in the value that `joined` lies in, if both have the same rows. Nests then stay shallow."""
+        if outer is None or (outer.rows, outer.width) != (self.rows, self.pitch):
+            return self
+        return outer._replace(width=self.width, start=outer.start + self.start)
 
     def axes_in_joined(self, axes: Sequence[Axis]) -> tuple[Axis, ...] | None:
         """A template's axes over the part, with the strides that they have in the joined value.
@@ -97,9 +103,9 @@ def choose_places(graph: ir.Graph, fusion: Fusion) -> Joins:
         appearances = Counter(roots)
         starts = itertools.accumulate(widths, initial=0)
         for part, root, width, start in zip(node.operands, roots, widths, starts, strict=False):
-            place = Place(joined, rows, width, pitch, start)
+            place = Place(joined, rows, width, pitch, start).within(joins.places.get(joined))
             is_free = appearances[root] == 1 and root not in joins.places
-            if is_free and facts.allows(root, [place, *joins.nested_places(joined)]):
+            if is_free and facts.allows(root, [place, *joins.nested_places(place.joined)]):
                 joins.places[root] = place
                 joins.filled.add((node, part))
     return joins
@@ -164,6 +170,33 @@ def reading_from_places(template: Template, places: Sequence[Place]) -> Template
             return None
         template = moved
     return template
+
+
+class GrowingConcats:
+    """Builds a Concat on an earlier one that has all its parts but the last, or all but the first.
+
+    Each layer of a DenseNet joins the results of all the layers before it. Built so, each Concat has two parts, and is
+    placed in the next one. Nothing is then copied, where otherwise each result would be copied for every later layer.
+    """
+
+    def __init__(self) -> None:
+        self._built: dict[tuple[object, ...], Value] = {}
+
+    def note(self, op: ir.Concat, parts: Sequence[Value], joined: Value) -> None:
+        self._built[self._key(op, parts)] = joined
+
+    def from_earlier(self, op: ir.Concat, parts: Sequence[Value]) -> Value | None:
+        if len(parts) <= MOST_FUSED_PARTS:
+            return None
+        if (earlier := self._built.get(self._key(op, parts[:-1]))) is not None:
+            return op(earlier, parts[-1])
+        if (earlier := self._built.get(self._key(op, parts[1:]))) is not None:
+            return op(parts[0], earlier)
+        return None
+
+    @staticmethod
+    def _key(op: ir.Concat, parts: Sequence[Value]) -> tuple[object, ...]:
+        return ir.current_builder(), op, *parts  # what one branch has built, no other can use
 
 
 def with_slices_rejoined(op: ir.Concat, parts: Sequence[Value]) -> Value | None:

@@ -13,6 +13,7 @@ from netkiln.plan.joins import Joins, reading_from_places
 from netkiln.plan.launch import Empty, Kernel, launch_node
 from netkiln.plan.loops import Loops, loop_kernel
 from netkiln.plan.partials import with_partial_reductions
+from netkiln.plan.parts import with_parts_in_table
 from netkiln.plan.serial import LineKernel, Updates
 from netkiln.plan.template import Scheduled, StoringKernel, Template
 from netkiln.plan.terms import Store, flat_index, flatten, unflatten
@@ -20,8 +21,9 @@ from netkiln.plan.tracing import Tracer, element_type
 
 
 class LaunchMaker:
-    def __init__(self, fusion: Fusion, joins: Joins, cuts_reductions: bool) -> None:
-        self._fusion, self._joins, self._cuts_reductions = fusion, joins, cuts_reductions
+    def __init__(self, fusion: Fusion, joins: Joins, has_regions: bool) -> None:
+        """`has_regions` says whether the device's kernels compute regions, as `regions.py` describes them."""
+        self._fusion, self._joins, self._has_regions = fusion, joins, has_regions
 
     def nodes_for(self, node: Node) -> list[Node]:
         """The nodes of the planned graph that give this node's output, which is a stored one."""
@@ -71,7 +73,7 @@ class LaunchMaker:
         element = tracer.compute(value, tuple(var.index for var in variables))
         buffer, index = tracer.locate(value, flat_index(variables))
         kernel = loop_kernel(variables, Store(0, index, element))
-        if not self._cuts_reductions:
+        if not self._has_regions:
             return [_launch(kernel, tracer, [buffer], node)]
 
         def new_buffer(dtype: ir.DType, size: Dim) -> int:
@@ -86,7 +88,8 @@ class LaunchMaker:
         starts = itertools.accumulate((part.shape[axis] for part in node.operands), initial=0)
         parts = zip(node.operands, starts, strict=False)
         copied = [(part, start) for part, start in parts if (node, part) not in self._joins.filled]
-        return [launch for part, start in copied for launch in self._copy(node, part, axis, start)]
+        copies = [launch for part, start in copied for launch in self._copy(node, part, axis, start)]
+        return with_parts_in_table(copies, ir.dims.product(node.output.shape[:axis])) if self._has_regions else copies
 
     def _copy(self, node: Node, source: Value, axis: int = 0, start: Dim = 0) -> list[Node]:
         """Writes the source's elements to the node's output, from `start` along one axis."""

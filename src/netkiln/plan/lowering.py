@@ -10,7 +10,7 @@ from netkiln.ir import Node, Value
 from netkiln.ir.dtypes import working_type
 from netkiln.plan.denormals import flush_denormals
 from netkiln.plan.hoisting import hoist_packing
-from netkiln.plan.joins import with_slices_rejoined
+from netkiln.plan.joins import GrowingConcats, with_slices_rejoined
 from netkiln.plan.layout import TransposeSinker
 
 Claim = Callable[[Node], Value | Sequence[Value] | None]
@@ -18,10 +18,11 @@ Claim = Callable[[Node], Value | Sequence[Value] | None]
 
 
 def lower(graph: ir.Graph, claim: Claim, replay: ir.Replay | None = None) -> ir.Graph:
-    return ir.rebuild(graph, functools.partial(_lower_node, claim=claim, sinker=TransposeSinker()), replay=replay)
+    lower_node = functools.partial(_lower_node, claim=claim, sinker=TransposeSinker(), concats=GrowingConcats())
+    return ir.rebuild(graph, lower_node, replay=replay)
 
 
-def _lower_node(node: Node, claim: Claim, sinker: TransposeSinker) -> Sequence[Value] | None:
+def _lower_node(node: Node, claim: Claim, sinker: TransposeSinker, concats: GrowingConcats) -> Sequence[Value] | None:
     """What replaces the node's outputs, or None if it stays. Each node that this builds comes here in turn."""
     op = node.op
     if node.outputs and all(output.is_constant for output in node.outputs):
@@ -37,9 +38,13 @@ def _lower_node(node: Node, claim: Claim, sinker: TransposeSinker) -> Sequence[V
         return op.lower(node.inputs, node.compute)
     if isinstance(op, ir.Require) and node.operands[0].rank:
         return op.apply(node.operands[0].min())
-    simpler = _simplify_primitive(node)
+    simpler = concats.from_earlier(op, node.operands) if isinstance(op, ir.Concat) else None
+    if simpler is None:
+        simpler = _simplify_primitive(node)
     if simpler is None:
         simpler = sinker.sink(node)
+    if isinstance(op, ir.Concat):
+        concats.note(op, node.operands, node.output if simpler is None else simpler)
     return None if simpler is None else [simpler]
 
 

@@ -31,7 +31,7 @@ def _plan_block(graph: ir.Graph, caches: Caches | None, estimates: Estimates, is
     """For the graph itself, or for the body of a branch or a loop."""
     fusion = fuse(graph)
     joins = Joins() if caches is None else choose_places(graph, fusion)
-    maker = LaunchMaker(fusion, joins, cuts_reductions=caches is not None)
+    maker = LaunchMaker(fusion, joins, has_regions=caches is not None)
     nodes: list[Node] = []
     for node in graph.nodes:
         if node.outputs and all(map(is_weight, node.outputs)):

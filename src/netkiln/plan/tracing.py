@@ -33,12 +33,13 @@ class Tracer:
         self._fusion, self._joins = fusion, joins or Joins()
         self.buffers = [self._joins.buffer_of(fusion.root(value)) for value in first_slots]
         """The value in each slot."""
+        self._slots = {value: slot for slot, value in reversed(list(enumerate(self.buffers)))}
         self.given: dict[Value, Scalar] = {}
         """Values that a template supplies."""
         self.nodes: dict[ir.Node, None] = {}
         """Those whose work the kernel does."""
-        self.checks: list[ir.Node] = []
-        """Those whose indices it checks."""
+        self.checks: dict[ir.Node, int] = {}
+        """Those whose indices it checks, with the numbers of their checks."""
         self._numbers = itertools.count()
         self._traced: dict[tuple[Value, Indices], Scalar] = {}
 
@@ -46,9 +47,10 @@ class Tracer:
         return tuple(Var(next(self._numbers), size) for size in shape)
 
     def slot(self, value: Value) -> int:
-        if value not in self.buffers:
+        if value not in self._slots:
+            self._slots[value] = len(self.buffers)
             self.buffers.append(value)
-        return self.buffers.index(value)
+        return self._slots[value]
 
     def locate(self, value: Value, flat: Index) -> tuple[Value, Index]:
         """The buffer that holds an element of a stored value, and its index there."""
@@ -65,9 +67,7 @@ class Tracer:
             numbers = table.constant()
             if numbers.min() >= 0 and numbers.max() < ir.dims.low(extent):
                 return Index.of(terms.Lookup(position, extent, terms.UNCHECKED))
-        if node not in self.checks:
-            self.checks.append(node)
-        return Index.of(terms.Lookup(position, extent, self.checks.index(node)))
+        return Index.of(terms.Lookup(position, extent, self.checks.setdefault(node, len(self.checks))))
 
     def read(self, value: Value, indices: Indices) -> Scalar:
         """An element of an operand: loaded if the value is stored, else computed in place."""

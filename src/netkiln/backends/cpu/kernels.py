@@ -17,6 +17,7 @@ from netkiln.backends.cpu.templates.compaction import Compaction, emit_compactio
 from netkiln.backends.cpu.templates.expressions import Evaluator
 from netkiln.backends.cpu.templates.loops.lines import emit_lines
 from netkiln.backends.cpu.templates.loops.nest import emit_loops, emit_updates
+from netkiln.backends.cpu.templates.parts import emit_parts
 from netkiln.backends.cpu.templates.pixelwise.code import emit_pixelwise
 from netkiln.backends.cpu.templates.pixelwise.plan import Pixelwise
 from netkiln.backends.cpu.templates.product.code import emit_product
@@ -41,6 +42,7 @@ from netkiln.backends.cpu.templates.winograd.plan import Winograd
 from netkiln.plan.chain import Chain
 from netkiln.plan.launch import Kernel
 from netkiln.plan.loops import Loops
+from netkiln.plan.parts import Parts
 from netkiln.plan.serial import LineKernel, Updates
 from netkiln.plan.siblings import Together
 from netkiln.plan.template import Scheduled
@@ -111,6 +113,8 @@ class Kernels:
         elif isinstance(kernel, Together):
             emit_together(e, kernel, [self.routine(sibling.kernel) for sibling in kernel.siblings])
             label = "together"
+        elif isinstance(kernel, Parts):
+            emit_parts(e, kernel, [self.routine(part.kernel) for part in kernel.parts])
         elif isinstance(kernel, Scheduled):
             _GENERATORS[type(kernel.template)](e, kernel, kernel.template)
         else:

@@ -45,6 +45,8 @@ class Evaluator(Call):
         self.mask: Val | None = None
         self.width = k.target.lanes
         self._passed_literals: dict[terms.Literal, Val] = {}
+        self._origins: dict[int, tuple[ir.Dim, Val]] = {}
+        """For each slot, the offset of its first access, and the address there."""
 
     @contextmanager
     def scope(self, values: dict[Any, Any] | None = None) -> Iterator[None]:
@@ -118,8 +120,8 @@ class Evaluator(Call):
         match term:
             case terms.Apply(_, op, operands):
                 return scalar.apply_map(op, [x.dtype for x in operands], [self._operand(op, x) for x in operands])
-            case terms.Load(dtype, slot, index):
-                return scalar.decode(self._load(self.buffer(slot, scalar.storage_type(dtype)), index), dtype)
+            case terms.Load(dtype):
+                return scalar.decode(self._load(*self._from_origin(term)), dtype)
             case terms.Literal(dtype, content):
                 return self.literal(np.frombuffer(content, dtype), dtype)
             case terms.Position(_, index):
@@ -159,8 +161,24 @@ class Evaluator(Call):
 
     def element_address(self, access: terms.Load | Store) -> Ptr:
         """Where the first lane's element is."""
-        dtype = access.dtype if isinstance(access, terms.Load) else access.value.dtype
-        return self.buffer(access.slot, scalar.storage_type(dtype)) + self.index(access.index, first_lane=True)
+        origin, index = self._from_origin(access)
+        return origin + self.index(index, first_lane=True)
+
+    def _from_origin(self, access: terms.Load | Store) -> tuple[Ptr, Index]:
+        """A place in the access's buffer, and the access's index from there.
+
+        The place's offset is an argument, however small, so kernels that differ only in a constant index are one.
+        """
+        element = scalar.storage_type(access.dtype if isinstance(access, terms.Load) else access.value.dtype)
+        if access.slot not in self._origins:
+            start, offset = self.buffer(access.slot, element), access.index.offset
+            if offset != 0:
+                word = self.word(offset)
+                with self.k.at_entry():
+                    start += word
+            self._origins[access.slot] = offset, start.address
+        offset, address = self._origins[access.slot]
+        return Ptr(address, element), access.index if offset == 0 else access.index + -offset
 
     def _load(self, buffer: Ptr, index: Index) -> Val:
         if self.vector is None or not self._varies(index):
@@ -183,12 +201,12 @@ class Evaluator(Call):
     def store(self, store: Store) -> None:
         dtype = store.value.dtype
         value = scalar.encode(self.value(store.value), dtype)
-        buffer = self.buffer(store.slot, scalar.storage_type(dtype))
+        origin, index = self._from_origin(store)
         if self.vector is None:
-            buffer[self.index(store.index)] = value
+            origin[self.index(index)] = value
         else:
-            dense = self.vector.extent == 1 or store.index.stride(self.vector) == 1
-            (buffer + self.index(store.index, first_lane=dense)).store(value.splat(self.width), self.mask)
+            dense = self.vector.extent == 1 or index.stride(self.vector) == 1
+            (origin + self.index(index, first_lane=dense)).store(value.splat(self.width), self.mask)
 
     def _live(self, condition: Val) -> Val:
         return condition if self.mask is None or condition.ty.lanes == 1 else condition & self.mask
