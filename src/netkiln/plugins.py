@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from netkiln.errors import Error
@@ -32,10 +33,19 @@ def _mentions_group(metadata: str) -> bool:
     return False
 
 
+def _only_folders_are_searched() -> bool:
+    """Whether `seem_installed` has seen every package: none is in an archive or an egg, or has a finder of its own."""
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_distributions")]
+    archives = [entry for entry in sys.path if os.path.isfile(entry) or str(entry).endswith(".egg")]
+    return finders == [PathFinder] and not archives
+
+
 @functools.cache
 def load() -> None:
     """Import every installed package's entry point in the group."""
-    from importlib.metadata import entry_points  # slow to import, and a warm start reads no model
+    if not seem_installed.__wrapped__() and _only_folders_are_searched():  # not cached: the path may have grown
+        return
+    from importlib.metadata import entry_points  # slow to import
 
     for entry in entry_points(group=GROUP):
         try:

@@ -106,14 +106,15 @@ class Builder:
         self, op: Op, inputs: Sequence[Value | None], compute: DType | None = None, implementation: str | None = None
     ) -> tuple[Value, ...]:
         """The outputs of the operator: of a new node, of an equal older one, or constants."""
-        op = op.substitute(self.equalities)
+        if self.equalities:
+            op = op.substitute(self.equalities)
         if isinstance(op, Check):
             self._require(op)
             return ()
-        adopted = tuple(x if x is None or x.builder is self else self.adopt(x) for x in inputs)
+        adopted = tuple([x if x is None or x.builder is self else self.adopt(x) for x in inputs])
         key = (op, adopted, compute, implementation)
-        if key in self._shared:
-            return self._shared[key]
+        if (shared := self._shared.get(key)) is not None:
+            return shared
         if adopted and adopted[0] is not None:
             op.check_dtype(adopted[0])
         node = Node(op, adopted, (), self.origin, (), compute, implementation)
@@ -125,18 +126,23 @@ class Builder:
 
     def _build(self, node: Node) -> tuple[Value, ...]:
         results = ir.inference.results_of(node, self)
-        if all(isinstance(result, Value) for result in results) and (results or self.eager):
-            return tuple(result for result in results if isinstance(result, Value))
-        types = [result.type if isinstance(result, Value) else result for result in results]
-        if self.equalities:
-            types = [type.substitute(self.equalities) for type in types]
-        node.outputs = tuple(Value(type, self, node) for type in types)
-        new = symbols_of(dim for type in types for dim in type.dims()) - self.symbols
-        node.defines = tuple(sorted(new, key=dims.sort_key))
-        self.symbols |= new
-        pure = not (new or node.op.symbols)
-        if pure and ir.inference.can_evaluate(node.op) and all(x.is_constant for x in node.operands):
-            for output in node.outputs:
+        values = [result for result in results if isinstance(result, Value)]
+        if len(values) == len(results) and (results or self.eager):
+            return tuple(values)
+        outputs = []
+        mentioned: set[Symbol] = set()
+        for result in results:
+            type = result.type if isinstance(result, Value) else result
+            if self.equalities:
+                type = type.substitute(self.equalities)
+            outputs.append(Value(type, self, node))
+            _note_symbols(type, mentioned)
+        node.outputs = tuple(outputs)
+        if new := mentioned - self.symbols:
+            node.defines = tuple(sorted(new, key=dims.sort_key))
+            self.symbols |= new
+        elif _are_constant(node.inputs) and not node.op.symbols and ir.inference.can_evaluate(node.op):
+            for output in outputs:
                 output.is_constant = True
         place = len(self.nodes)
         if not self.eager:
@@ -213,6 +219,16 @@ class Builder:
         return Graph(dict(self.inputs), results, nodes, dict(self.declared), **details)
 
 
+def _note_symbols(type: Type, found: set[Symbol]) -> None:
+    for dim in type.dims():
+        if isinstance(dim, Expr):
+            found |= dim.symbols
+
+
+def _are_constant(inputs: Iterable[Value | None]) -> bool:
+    return all(x is None or x.is_constant for x in inputs)
+
+
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     """Those that have an effect, or that give the outputs or their sizes."""
     values = set(outputs)
@@ -222,7 +238,9 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
         if node.op.has_effect or not values.isdisjoint(node.outputs) or not symbols.isdisjoint(node.defines):
             kept.append(node)
             values.update(node.operands)
-            symbols |= node.op.symbols | symbols_of(dim for value in node.outputs for dim in value.type.dims())
+            symbols |= node.op.symbols
+            for value in node.outputs:
+                _note_symbols(value.type, symbols)
     return kept[::-1]
 
 

@@ -33,6 +33,7 @@ _E = TypeVar("_E", bound="Expr")
 
 _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 _serials = itertools.count(1)
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 class Expr:
@@ -54,9 +55,13 @@ class Expr:
             raise UnsupportedError(_TOO_LONG)
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int or isinstance(other, Expr):
+            return self if other == 0 else _add(self, other)
         return _add(self, plain(other)) if _is_dim(other) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
+        if type(other) is int or isinstance(other, Expr):
+            return self if other == 1 else _multiply(self, other)
         return _multiply(self, plain(other)) if _is_dim(other) else NotImplemented
 
     __radd__ = __add__
@@ -199,7 +204,8 @@ def is_long(dim: Dim) -> bool:
 
 
 def symbols_of(dims: Iterable[Dim]) -> frozenset[Symbol]:
-    return frozenset[Symbol]().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
+    found = [dim.symbols for dim in dims if isinstance(dim, Expr)]
+    return found[0] if len(found) == 1 else _NO_SYMBOLS.union(*found)
 
 
 def terms(dim: Dim) -> Terms:
@@ -229,10 +235,7 @@ def _from_terms(total: Terms) -> Dim:
 
 @functools.lru_cache(maxsize=_MEMO_SIZE)
 def _add(a: Dim, b: Dim) -> Dim:
-    total = terms(a)
-    for monomial, factor in terms(b).items():
-        total[monomial] = total.get(monomial, 0) + factor
-    return _from_terms(total)
+    return add_up((a, b))
 
 
 @functools.lru_cache(maxsize=_MEMO_SIZE)
@@ -248,17 +251,30 @@ def _multiply(a: Dim, b: Dim) -> Dim:
     return _from_terms(total)
 
 
-def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
+def add_up(dims: Iterable[Dim]) -> Dim:
+    """The sum. Unlike `sum`, it makes no polynomial for each partial sum, so its time is linear in the terms."""
+    merged: Terms = {}
     for dim in dims:
-        total = total * dim
-    return total
+        for monomial, factor in terms(dim).items():
+            merged[monomial] = merged.get(monomial, 0) + factor
+    return _from_terms(merged)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return math.prod(dims)
 
 
 def divide_exactly(a: Dim, b: Dim) -> Dim | None:
     """The polynomial q with a == q * b, if there is one."""
     if b == 0:
         return None
+    if type(a) is int and type(b) is int:
+        return None if a % b else a // b
+    return _divide_exactly(plain(a), plain(b))
+
+
+@functools.lru_cache(maxsize=_MEMO_SIZE)
+def _divide_exactly(a: Dim, b: Dim) -> Dim | None:
     lead, lead_factor = next(iter(terms(b).items()))
     quotient: Dim = 0
     while a != 0:
@@ -285,6 +301,11 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         return floordiv(-a, -b) if b else 0
     if not isinstance(a, Expr):
         return operator.index(a) // b
+    return a if b == 1 else _divide_by_number(a, b)
+
+
+@functools.lru_cache(maxsize=_MEMO_SIZE)
+def _divide_by_number(a: Expr, b: int) -> Dim:
     whole = _from_terms({monomial: factor // b for monomial, factor in terms(a).items()})
     parts = {monomial: factor % b for monomial, factor in terms(a).items() if factor % b}
     common = math.gcd(b, *(factor for monomial, factor in parts.items() if monomial))
@@ -306,6 +327,13 @@ def ceildiv(a: Dim, b: Dim) -> Dim:
 
 def proves_at_most(a: Dim, b: Dim) -> bool:
     """Whether a <= b for all values of the symbols. False may only mean that no proof was found."""
+    if type(a) is int and type(b) is int:
+        return a <= b
+    return a is b or _proves_at_most(plain(a), plain(b))
+
+
+@functools.lru_cache(maxsize=_MEMO_SIZE)
+def _proves_at_most(a: Dim, b: Dim) -> bool:
     return _never_negative(b - a, _PROOF_DEPTH)
 
 
@@ -336,7 +364,11 @@ def _flatten(function: Function, dims: Iterable[Dim]) -> list[Dim]:
     return sorted(flat, key=sort_key)
 
 
-def _extreme(function: Function, dims: Iterable[Dim], beats: Callable[[Dim, Dim], bool]) -> Dim:
+@functools.lru_cache(maxsize=_MEMO_SIZE)
+def _extreme(function: Function, *dims: Dim) -> Dim:
+    def beats(a: Dim, b: Dim) -> bool:
+        return proves_at_most(a, b) if function == "min" else proves_at_most(b, a)
+
     kept: list[Dim] = []
     for dim in _flatten(function, dims):
         if not any(beats(other, dim) for other in kept):
@@ -345,11 +377,11 @@ def _extreme(function: Function, dims: Iterable[Dim], beats: Callable[[Dim, Dim]
 
 
 def minimum(*dims: Dim) -> Dim:
-    return _extreme("min", dims, proves_at_most)
+    return _extreme("min", *map(plain, dims))
 
 
 def maximum(*dims: Dim) -> Dim:
-    return _extreme("max", dims, lambda a, b: proves_at_most(b, a))
+    return _extreme("max", *map(plain, dims))
 
 
 def broadcast(*dims: Dim) -> Dim:
@@ -390,17 +422,17 @@ FUNCTIONS: dict[Function, Callable[..., Dim]] = {
 
 def substitute(dim: Dim, values: Mapping[Expr, Dim]) -> Dim:
     """Replace symbols, or whole applied functions, all at once. With every symbol given, this evaluates the dim."""
-    if not isinstance(dim, Expr):
+    if not isinstance(dim, Expr) or not values:
         return dim
     if dim in values:
         return values[dim]
     if isinstance(dim, Applied):
-        args = tuple(substitute(arg, values) for arg in dim.args)
+        args = tuple([substitute(arg, values) for arg in dim.args])
         return dim if args == dim.args else FUNCTIONS[dim.function](*args)
     if isinstance(dim, Polynomial):
         changed = {atom: substitute(atom, values) for monomial, _ in dim.items for atom in monomial}
         if any(new is not old for old, new in changed.items()):
-            return sum(factor * product(changed[atom] for atom in monomial) for monomial, factor in dim.items)
+            return add_up(factor * product(changed[atom] for atom in monomial) for monomial, factor in dim.items)
     return dim
 
 

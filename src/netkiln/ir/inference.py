@@ -26,6 +26,7 @@ from netkiln.ir.value import Value
 Summary: TypeAlias = Type | Constant | Dims
 """All that typing may know of a value: its type, or the literal itself if that is small."""
 
+_LITERALS = (Constant, Dims)
 _FLOAT_SETTINGS_LIMIT = 8  # float inputs this small, such as a resize's scales, may decide a shape
 _MOST_MADE_UP = 2**28  # the elements that a recipe may have, beyond a multiple of those that the model stores
 _MOST_GROWTH = 64
@@ -40,13 +41,13 @@ def results_of(node: Node, builder: Builder) -> Sequence[Type | Value]:
     op, inputs = node.op, node.inputs
     if op.expand is not None and builder.eager:
         return op.lower(inputs, node.compute)
-    folds = op.folds and all(isinstance(x.op, Constant | Dims) and _is_small(x.type) for x in node.operands)
+    folds = op.folds and _are_small_literals(inputs)
     if op.expand is not None and (op.infer is None or folds):
         return _by_expansion(node, builder, folds)
     if op.infer is None:
         raise UnsupportedError(f"{op.name} has no type rule and no expansion")
     inferred = op.infer(*inputs)
-    types = list(inferred) if isinstance(inferred, Sequence) else [inferred]
+    types = [inferred] if isinstance(inferred, TensorType) or not isinstance(inferred, Sequence) else list(inferred)
     for type in types:
         require_within_limits(type)
     if not isinstance(op, Primitive) or op.evaluate is None:
@@ -61,6 +62,10 @@ def results_of(node: Node, builder: Builder) -> Sequence[Type | Value]:
         return _evaluate_dims(op, node, types) or types
     except InputError:
         return types  # the node may sit in a branch that never runs
+
+
+def _are_small_literals(inputs: Sequence[Value | None]) -> bool:
+    return all(x is None or (isinstance(x.op, _LITERALS) and _is_small(x.type)) for x in inputs)
 
 
 def _is_small(type: Type, limit: int = FOLD_LIMIT) -> bool:

@@ -28,5 +28,5 @@ def require_within_limits(type: Type) -> None:
     sizes = list(type.dims())
     if len(sizes) > MAX_RANK:
         raise UnsupportedError(f"a tensor of {len(sizes)} axes is needed, but the limit is {MAX_RANK}")
-    if math.prod(size for size in sizes if isinstance(size, int) and size) > MAX_ELEMENTS:
+    if math.prod([size for size in sizes if isinstance(size, int) and size]) > MAX_ELEMENTS:
         raise UnsupportedError(f"a tensor of {type} is too large")

@@ -58,7 +58,7 @@ class Map(Primitive, abstract=True):
         if len(inputs) != self.arity:
             raise ModelError(f"{self.name} takes {self.arity} inputs, not {len(inputs)}")
         require_same_dtype(self.name, *inputs[-2:])
-        return TensorType(self.result_dtype(*(x.dtype for x in inputs)), broadcast_shapes(*(x.shape for x in inputs)))
+        return TensorType(self.result_dtype(*[x.dtype for x in inputs]), broadcast_shapes(*[x.shape for x in inputs]))
 
     def evaluate(self, *arrays: Array) -> Array:
         result = type(self).on_arrays(*(convert(x, working_type(x.dtype)) for x in arrays))

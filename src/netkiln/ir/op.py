@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import numpy as np
@@ -15,6 +16,7 @@ from netkiln.errors import ModelError, UnsupportedError
 from netkiln.ir.dims import Dim, Expr, Symbol, substitute, symbols_of
 from netkiln.ir.dtypes import FLOATS, NAMES, Array, DType, working_type
 from netkiln.ir.graph import Graph
+from netkiln.ir.records import make_record
 from netkiln.ir.types import OptionalType, SequenceType, TensorType, Type, UnknownType
 
 if TYPE_CHECKING:
@@ -52,7 +54,7 @@ class Op:
     """The result types, from the input values."""
 
     def __init_subclass__(cls, *, name: str | None = None, abstract: bool = False, eq: bool = True) -> None:
-        dataclasses.dataclass(frozen=True, eq=eq)(cls)
+        make_record(cls, eq=eq, at_once=not cls.__module__.startswith("netkiln."))
         cls.name = name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", cls.__name__).lower()
         if not abstract:
             first = OPERATORS.get(cls.name, cls)
@@ -71,6 +73,11 @@ class Op:
 
     def coerce(self, inputs: Sequence[Operand | None]) -> tuple[Value | None, ...]:
         """Arrays become constants; Python numbers and dims take the element type of the first value."""
+        for x in inputs:
+            if not isinstance(x, ir.Value):
+                break
+        else:
+            return tuple(inputs)  # type: ignore[arg-type]
         first = next((x for x in inputs if isinstance(x, ir.Value)), None)
         return tuple(None if x is None else ir.as_value(x, like=first) for x in inputs)
 
@@ -121,13 +128,17 @@ class Op:
     @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
         """The symbols that the attributes mention."""
-        return symbols_of(_dims_in(tuple(self.attributes().values())))
+        found: list[Dim] = []
+        _collect_dims([getattr(self, name) for name in self.field_names()], found)
+        return symbols_of(found)
 
     def substitute(self, values: Mapping[Expr, Dim]) -> Self:
         """The operator with the dims in its attributes replaced. Bodies stay as they are."""
         if not values or not self.symbols:
             return self
-        return self.replace(**{name: _substituted(value, values) for name, value in self.attributes().items()})
+        old = self.attributes()
+        new = {name: _substituted(value, values) for name, value in old.items()}
+        return self if all(map(operator.is_, old.values(), new.values())) else type(self)(**new)
 
 
 class Primitive(Op, abstract=True):
@@ -149,19 +160,21 @@ def computed_in(
     return tuple(y.astype(stored) if y.dtype == wide else y for y in results)
 
 
-def _dims_in(attribute: object) -> Iterator[Dim]:
-    if isinstance(attribute, Expr):
-        yield attribute
-    elif isinstance(attribute, tuple):
-        for item in attribute:
-            yield from _dims_in(item)
-    elif isinstance(attribute, _TYPES):
-        yield from attribute.dims()
-    elif isinstance(attribute, Graph):
-        for node in attribute.nodes:
-            yield from node.op.symbols
-        for value in (*attribute.inputs.values(), *attribute.outputs.values()):
-            yield from value.type.dims()
+def _collect_dims(attributes: Iterable[object], found: list[Dim]) -> None:
+    for attribute in attributes:
+        if type(attribute) is int:  # by far the commonest
+            continue
+        if isinstance(attribute, Expr):
+            found.append(attribute)
+        elif isinstance(attribute, tuple):
+            _collect_dims(attribute, found)
+        elif isinstance(attribute, _TYPES):
+            found += attribute.dims()
+        elif isinstance(attribute, Graph):
+            for node in attribute.nodes:
+                found += node.op.symbols
+            for value in (*attribute.inputs.values(), *attribute.outputs.values()):
+                found += value.type.dims()
 
 
 def _substituted(attribute: object, values: Mapping[Expr, Dim]) -> object:
@@ -169,5 +182,7 @@ def _substituted(attribute: object, values: Mapping[Expr, Dim]) -> object:
         return substitute(attribute, values)
     if isinstance(attribute, tuple):
         items = [_substituted(item, values) for item in attribute]
+        if all(map(operator.is_, attribute, items)):
+            return attribute
         return tuple.__new__(type(attribute), items)  # which keeps a named tuple's class
     return attribute.substitute(values) if isinstance(attribute, _TYPES) else attribute

@@ -10,7 +10,7 @@ import numpy as np
 from netkiln import ir
 from netkiln.errors import InputError, ModelError
 from netkiln.ir.checks import require_equal, require_same_dtype, require_sizes
-from netkiln.ir.dims import MAX_SYMBOL, Dim, fresh_symbol, is_long
+from netkiln.ir.dims import MAX_SYMBOL, Dim, add_up, fresh_symbol, is_long
 from netkiln.ir.dtypes import BOOL, F64, FLOATS, I64, INTEGERS, ORDERED, Array, DType, convert, extremes, working_type
 from netkiln.ir.op import Operand, Primitive
 from netkiln.ir.reindex import with_size
@@ -167,12 +167,15 @@ class Concat(Primitive):
         require_same_dtype(self.name, *parts)
         axis, shape = parts[0].axis(self.axis), list(parts[0].shape)
         for part in parts[1:]:
+            if [*part.shape[:axis], *shape[axis : axis + 1], *part.shape[axis + 1 :]] == shape and part.rank > axis:
+                continue
             message = f"{parts[0].type} and {part.type} cannot be joined on axis {axis}"
             if part.rank != len(shape):
                 raise ModelError(message)
             for at, size in enumerate(part.shape):
-                detail = f"{message}: sizes {{0}} and {{1}} differ"
-                shape[at] = shape[at] + size if at == axis else require_equal(shape[at], size, detail)
+                if at != axis:
+                    shape[at] = require_equal(shape[at], size, f"{message}: sizes {{0}} and {{1}} differ")
+        shape[axis] = add_up(part.shape[axis] for part in parts)
         return TensorType(parts[0].dtype, tuple(shape))
 
     def evaluate(self, *parts: Array) -> Array:

@@ -41,8 +41,9 @@ class Reshape(Reindex):
             raise ModelError(f"the shape {show_shape(shape)} has more than one -1")
         require_sizes(known)
         shape = tuple(dims.floordiv(x.size, dims.product(known)) if size == -1 else size for size in shape)
-        message = f"{x.type} cannot take the shape {show_shape(self.shape)}: {{0}} elements are not {{1}}"
-        require_equal(x.size, dims.product(shape), message)
+        if (old := x.size) != (new := dims.product(shape)):
+            message = f"{x.type} cannot take the shape {show_shape(self.shape)}: {{0}} elements are not {{1}}"
+            require_equal(old, new, message)
         return TensorType(x.dtype, shape)
 
     def evaluate(self, x: Array) -> Array:

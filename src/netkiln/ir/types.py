@@ -25,7 +25,8 @@ class TensorType:
         return iter(self.shape)
 
     def substitute(self, values: Mapping[Expr, Dim]) -> TensorType:
-        return TensorType(self.dtype, tuple(substitute(dim, values) for dim in self.shape))
+        shape = tuple([substitute(dim, values) for dim in self.shape]) if values else self.shape
+        return self if shape == self.shape else TensorType(self.dtype, shape)
 
     def __str__(self) -> str:
         return NAMES[self.dtype] + show_shape(self.shape)

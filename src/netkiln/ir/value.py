@@ -234,7 +234,10 @@ class Value:
 
 def promote(*operands: Operand) -> list[Value]:
     """Values of one element type, by NumPy's rules: Python numbers and dims adapt to the others."""
-    with ir.builder_for(operands):
+    with ir.builder_for(operands) as builder:
+        own = [x for x in operands if isinstance(x, Value) and x.builder is builder]
+        if len(own) == len(operands) and len({x.dtype for x in own}) == 1:
+            return own
         typed = {x.dtype for x in operands if isinstance(x, Value | np.ndarray | np.generic)}
         try:
             dtype = np.result_type(*typed) if typed else BOOL

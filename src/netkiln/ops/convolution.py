@@ -42,7 +42,8 @@ def window_counts(x: Value, window: Shape, strides: Sequence[int], dilations: Se
     for size, span, stride, (before, after) in zip(x.shape[2:], spans(window, dilations), strides, pads, strict=True):
         ir.require_at_most(0, dims.minimum(before, after), "a pad of {1} is negative")
         counts.append((before + size + after - span) // stride + 1)
-        ir.require_at_most(0, counts[-1], f"a window of {span} does not fit {x.type}")
+        if dims.low(counts[-1]) < 0:
+            ir.require_at_most(0, counts[-1], f"a window of {span} does not fit {x.type}")
     return tuple(counts)
 
 
