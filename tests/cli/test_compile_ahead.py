@@ -136,8 +136,8 @@ def test_a_cpu_takes_the_best_entry_that_it_can_run(cpu, best, monkeypatch):
 def test_every_linux_target_is_a_family_that_asks_for_all_its_extensions():
     assert {name for name, target in TARGETS.items() if "linux" in target.triple} == set(families.FAMILIES)
     spelled = {"sse4.1": "sse4_1", "neon": "asimd", "dotprod": "asimddp"}
-    for name, needs in families.FAMILIES.items():
-        assert {spelled.get(x, x) for x in TARGETS[name].features} <= set(needs.flags.split())
+    for name, (_, flags, _) in families.FAMILIES.items():
+        assert {spelled.get(x, x) for x in TARGETS[name].features} <= set(flags.split())
 
 
 @linux_only

@@ -10,26 +10,21 @@ from typing import NamedTuple
 HOST = "host"
 
 
-class _Needs(NamedTuple):
-    """Every extension that a family's code may use, which includes those that LLVM infers from its CPU's name."""
-
-    architecture: str
-    flags: str
-    """By Linux's names."""
-    probed: str
-    """The chief ones again, by NumPy's. It asks the CPU itself, whereas an emulator may show its host's flags."""
-
-
 _X86_V3 = "sse2 pni ssse3 sse4_1 sse4_2 popcnt cx16 lahf_lm avx avx2 fma f16c bmi1 bmi2 abm movbe xsave"
 _X86_V4 = f"{_X86_V3} avx512f avx512vl avx512bw avx512dq avx512cd"
 
 FAMILIES = {
-    "x86-64-avx512": _Needs("x86_64", _X86_V4, "AVX512F AVX512VL AVX512BW AVX512DQ"),
-    "x86-64-avx2": _Needs("x86_64", _X86_V3, "AVX2 FMA3 F16C"),
-    "aarch64-dotprod": _Needs("aarch64", "fp asimd asimddp", "ASIMDDP"),
-    "aarch64": _Needs("aarch64", "fp asimd", "ASIMD"),
+    "x86-64-avx512": ("x86_64", _X86_V4, "AVX512F AVX512VL AVX512BW AVX512DQ"),
+    "x86-64-avx2": ("x86_64", _X86_V3, "AVX2 FMA3 F16C"),
+    "aarch64-dotprod": ("aarch64", "fp asimd asimddp", "ASIMDDP"),
+    "aarch64": ("aarch64", "fp asimd", "ASIMD"),
 }
-"""Those of an export's targets that run Linux, the fastest first."""
+"""Those of an export's targets that run Linux, the fastest first.
+
+Each has its architecture, then Linux's names for every extension that its code may use, including those that LLVM
+infers from its CPU's name. Last come the chief ones by NumPy's names: NumPy asks the CPU itself, whereas under an
+emulator Linux shows the flags of the machine below.
+"""
 
 _FIELDS = ("model", "cpu family", "cache size", "flags", "Features", "CPU ", "isa")
 
@@ -62,10 +57,8 @@ def runnable_targets() -> list[str]:
     flags = {flag for line in cpu.description if line.startswith(("flags", "Features")) for flag in line.split()}
     return [HOST] + [
         name
-        for name, needs in FAMILIES.items()
-        if needs.architecture == cpu.architecture
-        and flags.issuperset(needs.flags.split())
-        and set(cpu.probed).issuperset(needs.probed.split())
+        for name, (architecture, listed, probed) in FAMILIES.items()
+        if architecture == cpu.architecture and flags >= set(listed.split()) and set(cpu.probed) >= set(probed.split())
     ]
 
 

@@ -54,16 +54,13 @@ def content_digest_in_memory(content: bytes, suffix: str) -> str:
     return content_digest(Path(f"model{suffix}"), {os.curdir: Seen((), _joined(pieces))})
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
-
-
 def _joined(pieces: list[str]) -> str:
     return pieces[0] if len(pieces) == 1 else digest(pieces)
 
 
 def _see(path: Path, earlier: Seen | None) -> Seen:
-    stamp = _stamp(status := path.stat())
+    status = path.stat()
+    stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev)
     if earlier is not None and earlier.stamp == stamp:
         return earlier
     settled = time.time_ns() - status.st_ctime_ns > _SETTLED
@@ -101,18 +98,20 @@ def compiler_digest() -> str:
 
 def code_has_changed() -> bool:
     """Whether netkiln's files were edited under this process, which may then hold a mixture that no digest names."""
-    # A container's file system may renumber a file at any time, so only sizes and times of writing are compared.
+    # A container's file system may copy a file between layers, so only sizes and times of writing are compared.
     before, now = ({file: stamp[:2] for file, stamp in x.items()} for x in (_first_code_stamps(), _code_stamps()))
     return before != now
 
 
 def _code_stamps() -> dict[str, tuple[int, ...]]:
-    stamps = {}
+    stamps: dict[str, tuple[int, ...]] = {}
     for file in _files(_PACKAGE):
         try:
-            stamps[file.path] = _stamp(file.stat())
+            status = file.stat()
         except OSError:  # an editor's lock file, or one that has just been removed
             continue
+        # No installer can set the last of these, whereas some give every file the same time of writing.
+        stamps[file.path] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return stamps
 
 
@@ -132,6 +131,6 @@ def _code_digest() -> str:
         with suppress(OSError), open(path, "rb", buffering=0) as file:
             name, content = path.removeprefix(str(_PACKAGE)), file.read()
             hashed.update(ascii((name, len(content))).encode() + content)
-    if all(began - changed > _SETTLED for _, _, changed, *_ in stamps.values()):
+    if all(began - changed > _SETTLED for _, _, changed in stamps.values()):
         cache.store_record(key, (stamps, hashed.hexdigest()))
     return hashed.hexdigest()
