@@ -124,19 +124,21 @@ class Function:
         self._lines.append(instruction)
 
     def op(self, ty: Ty, instruction: str) -> Val:
-        value = Val(self, ty, self._name("%v"))
-        self._lines.append(f"{value.ref} = {instruction}")
-        return value
+        self._count += 1
+        name = f"%v{self._count}"
+        self._lines.append(f"{name} = {instruction}")
+        return Val(self, ty, name)
 
     def const(self, number: Number, ty: Ty) -> Val:
         """A Python number as a value of the type; a value is only spread over the type's lanes."""
         return number.splat(ty.lanes) if isinstance(number, Val) else Val(self, ty, literal(number, ty))
 
     def int(self, number: Int) -> Val:
-        return number if isinstance(number, Val) else self.const(number, I64)
+        return number if isinstance(number, Val) else Val(self, I64, literal(number, I64))
 
     def vector(self, numbers: Sequence[float], element: Ty) -> Val:
-        items = ", ".join(f"{element} {literal(number, element)}" for number in numbers)
+        spelling = str(element)
+        items = ", ".join([f"{spelling} {literal(number, element)}" for number in numbers])
         return Val(self, element.times(len(numbers)), f"<{items}>")
 
     def opaque(self, x: Val) -> Val:

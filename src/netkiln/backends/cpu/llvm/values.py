@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ class Ty(NamedTuple):
     lanes: int = 1
 
     def times(self, lanes: int) -> Ty:
-        return Ty(self.kind, self.bits, lanes)
+        return self if lanes == self.lanes else Ty(self.kind, self.bits, lanes)
 
     @property
     def mangled(self) -> str:
@@ -30,9 +31,14 @@ class Ty(NamedTuple):
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
     def __str__(self) -> str:
-        floats = {16: "half", 32: "float", 64: "double"}
-        element = "ptr" if self.kind == "p" else floats[self.bits] if self.kind == "f" else f"i{self.bits}"
-        return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
+        return _spelling(self)
+
+
+@functools.cache  # nearly every instruction names a type or two
+def _spelling(ty: Ty) -> str:
+    floats = {16: "half", 32: "float", 64: "double"}
+    element = "ptr" if ty.kind == "p" else floats[ty.bits] if ty.kind == "f" else f"i{ty.bits}"
+    return element if ty.lanes == 1 else f"<{ty.lanes} x {element}>"
 
 
 F16, F32, F64 = Ty("f", 16), Ty("f", 32), Ty("f", 64)
@@ -48,6 +54,12 @@ Truth: TypeAlias = "bool | Val"
 
 
 def literal(number: float, ty: Ty) -> str:
+    if type(number) is int:  # floats are not remembered, since 0.0 and -0.0 would be one key
+        return _integer_literal(number, ty)
+    return _literal(number, ty)
+
+
+def _literal(number: float, ty: Ty) -> str:
     if ty.kind == "f":
         with np.errstate(over="ignore"):
             rounded = float(np.dtype(f"f{ty.bits // 8}").type(number))
@@ -60,6 +72,9 @@ def literal(number: float, ty: Ty) -> str:
     return text if ty.lanes == 1 else f"splat ({ty.times(1)} {text})"
 
 
+_integer_literal = functools.lru_cache(4096)(_literal)
+
+
 class Val:
     """`//` and `%` truncate, as the machine does, and trap on zero. `==` compares; `!=` is true of NaN."""
 
@@ -70,19 +85,29 @@ class Val:
         self.k, self.ty, self.ref = k, ty, ref
 
     def __str__(self) -> str:
-        return f"{self.ty} {self.ref}"
+        return f"{_spelling(self.ty)} {self.ref}"
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a run-time value has no truth while code is generated; use k.when or select")
 
     def _binary(self, instructions: str, other: Number, swap: bool = False) -> Val:
-        a, b = align(other, self) if swap else align(self, other)
-        return self.k.op(a.ty, f"{instructions.split()['fiu'.index(a.ty.kind)]} {a}, {b.ref}")
+        ty, own, others = self._paired(other)
+        a, b = (others, own) if swap else (own, others)
+        return self.k.op(ty, f"{instructions.split()['fiu'.index(ty.kind)]} {_spelling(ty)} {a}, {b}")
 
     def _compare(self, predicates: str, other: Number) -> Val:
+        ty, a, b = self._paired(other)
+        instruction = f"{'fcmp' if ty.kind == 'f' else 'icmp'} {predicates.split()['fiup'.index(ty.kind) % 3]}"
+        return self.k.op(BIT.times(ty.lanes), f"{instruction} {_spelling(ty)} {a}, {b}")
+
+    def _paired(self, other: Number) -> tuple[Ty, str, str]:
+        """The type and the names that `align` gives two operands, found quickly in the usual cases."""
+        if not isinstance(other, Val):
+            return self.ty, self.ref, literal(other, self.ty)
+        if other.ty == self.ty:
+            return self.ty, self.ref, other.ref
         a, b = align(self, other)
-        instruction = f"{'fcmp' if a.ty.kind == 'f' else 'icmp'} {predicates.split()['fiup'.index(a.ty.kind) % 3]}"
-        return self.k.op(BIT.times(a.ty.lanes), f"{instruction} {a}, {b.ref}")
+        return a.ty, a.ref, b.ref
 
     def _is_integer(self, other: Number, number: int) -> bool:
         return self.ty.kind != "f" and type(other) is int and other == number
@@ -160,7 +185,7 @@ class Val:
     def to(self, element: Ty) -> Val:
         """The same numbers as another type, lane by lane. A float outside an integer type's range gives poison."""
         old, new = self.ty, element.times(self.ty.lanes)
-        if str(old) == str(new):
+        if _spelling(old) == _spelling(new):
             return Val(self.k, new, self.ref)
         if "p" in (old.kind, new.kind):
             instruction = "ptrtoint" if old.kind == "p" else "inttoptr"
@@ -211,9 +236,12 @@ class FirstLanes(Val):
 def align(*operands: Number) -> list[Val]:
     """The operands as values of one type: Python numbers adapt, and scalars spread over the lanes."""
     values = [x for x in operands if isinstance(x, Val)]
-    ty = values[0].ty.times(max(x.ty.lanes for x in values))
-    if any(x.ty[:2] != ty[:2] for x in values):
-        raise TypeError(f"operands differ in type: {[x.ty for x in values]}")
+    ty = values[0].ty
+    for value in values:
+        if value.ty != ty:
+            if value.ty[:2] != ty[:2]:
+                raise TypeError(f"operands differ in type: {[x.ty for x in values]}")
+            ty = ty.times(max(ty.lanes, value.ty.lanes))
     return [x.splat(ty.lanes) if isinstance(x, Val) else values[0].k.const(x, ty) for x in operands]
 
 
@@ -338,9 +366,11 @@ class Ptr:
     def __add__(self, offset: Int) -> Ptr:
         if type(offset) is int and offset == 0:
             return self
-        k = self.address.k
-        step = offset if isinstance(offset, Val) else k.int(offset)
-        moved = k.op(ADDRESS.times(step.ty.lanes), f"getelementptr {self.element}, {self.address}, {step}")
+        if isinstance(offset, Val):
+            ty, step = ADDRESS.times(offset.ty.lanes), str(offset)
+        else:
+            ty, step = ADDRESS, f"i64 {literal(offset, I64)}"
+        moved = self.address.k.op(ty, f"getelementptr {_spelling(self.element)}, {self.address}, {step}")
         return Ptr(moved, self.element)
 
     def of(self, element: Ty) -> Ptr:
@@ -361,7 +391,7 @@ class Ptr:
         k, address = self.address.k, self.address
         ty = self.element.times(max(lanes, address.ty.lanes))
         if mask is None and address.ty.lanes == 1:
-            return k.op(ty, f"load {ty}, {address}, align {self._alignment}")
+            return k.op(ty, f"load {_spelling(ty)}, {address}, align {self._alignment}")
         name = f"llvm.masked.{'load' if address.ty.lanes == 1 else 'gather'}.{ty.mangled}.{address.ty.mangled}"
         enabled = k.const(True, BIT.times(ty.lanes)) if mask is None else mask
         return k.call(name, ty, address, k.const(self._alignment, I32), enabled, k.const(0, ty))
