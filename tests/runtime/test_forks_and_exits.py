@@ -147,3 +147,23 @@ def test_work_is_done_in_order_even_where_no_thread_starts(monkeypatch):
         in_parallel(lambda x: 1 / x, [1, 0, 2], 2)
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert in_parallel(abs, [-1, -2], 2) == [1, 2]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="counts threads as Linux lists them")
+def test_a_pool_that_is_freed_with_users_left_ends_its_workers_first():
+    """Python frees it so as it exits, when finalizers no longer run."""
+    script = """
+        import weakref
+        threads = lambda: len(os.listdir("/proc/self/task"))
+        model = netkiln.compile(build.trace(lambda x: x @ x, x="f32[512, 512]"), threads=2)
+        model.run({"x": np.ones((512, 512), "f")})
+        count = threads()
+        weakref.finalize._registry.clear()
+        del model
+        gc.collect()
+        deadline = time.monotonic() + 60
+        while threads() >= count and time.monotonic() < deadline:
+            time.sleep(0.01)
+        print(threads() < count)
+    """
+    assert printed_by(script) == ["True"]

@@ -59,6 +59,11 @@ class Pool:
         del self._users[number]
         self._retire(self.address, sum(threads - 1 for threads in self._resize()), self._capacity)
 
+    def __del__(self) -> None:
+        """As Python ends it frees the pool with users left. A worker that still spun would crash once its code went."""
+        with suppress(AttributeError):  # it was never whole
+            self._retire(self.address, 0, self._capacity)
+
     def _resize(self) -> list[int]:
         """Concurrent runs divide the cores between them, unless one model asks for more. Gives what each asks for."""
         asked = list(self._users.values())
