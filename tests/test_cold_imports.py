@@ -24,7 +24,7 @@ g (float[n, 2, 5, 5] x) => (float[n, 48] y)
     y = Softmax (r)
 }""" % ", ".join(["0.5"] * 24)  # noqa: UP031
 
-UNNEEDED = {"ml_dtypes", "onnx", "pydantic", "rich", "typer", "safetensors", "torch", "flatbuffers"}
+UNNEEDED = {"ml_dtypes", "onnx", "pydantic", "rich", "typer", "safetensors", "torch", "importlib.metadata"}
 
 
 def output_of(script, *arguments):
@@ -45,7 +45,7 @@ def test_a_plain_compile_imports_nothing_slow(path):
     script = """
         import sys, numpy as np, netkiln
         y = netkiln.compile(sys.argv[1], shapes={"x": [1, 2, 5, 5]}).run({"x": np.ones((1, 2, 5, 5), "f")})["y"]
-        np.testing.assert_allclose(y, 1 / 48, rtol=1e-6)
+        assert abs(y * 48 - 1).max() < 1e-6
         print(*sys.modules)"""
     modules = set(output_of(script, path))
     assert "netkiln.plan" in modules

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar, Token
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from netkiln.ir.dims import RUN_COUNT, Dim, Expr, Symbol, symbols_of
 from netkiln.ir.dtypes import DType
 from netkiln.ir.graph import Graph, Node, Origin, recipe_of
 from netkiln.ir.limits import MAX_BODY_DEPTH, require_within_limits
-from netkiln.ir.literals import Dims
+from netkiln.ir.literals import Constant, Dims
 from netkiln.ir.op import Op
 from netkiln.ir.types import Type
 from netkiln.ir.value import Value
@@ -26,6 +26,9 @@ Transform = Callable[[Node], Sequence[Value] | None]
 """Sees each new node, and may build and return values that replace its outputs. Those nodes come to it too."""
 
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+open_builder = _current.get
+"""The builder that is open, if any."""
 
 
 class Builder:
@@ -70,17 +73,9 @@ class Builder:
     def __exit__(self, *exception: object) -> None:
         _current.reset(self._tokens.pop())
 
-    @contextmanager
-    def at(self, origin: Origin | None) -> Iterator[None]:
+    def at(self, origin: Origin | None) -> AbstractContextManager[None]:
         """Give this origin to the nodes made, and to the errors raised, inside."""
-        outer, self.origin = self.origin, origin or self.origin
-        try:
-            yield
-        except Error as error:
-            error.node = error.node or (str(origin) if origin else None)
-            raise
-        finally:
-            self.origin = outer
+        return _AtOrigin(self, origin)
 
     def input(self, name: str, type: Type) -> Value:
         if name in self.inputs:
@@ -125,6 +120,11 @@ class Builder:
         return outputs
 
     def _build(self, node: Node) -> tuple[Value, ...]:
+        if type(node.op) is Constant and not node.inputs:  # a third of all nodes, with nothing to infer or fold
+            require_within_limits(tensor := node.op.infer())
+            node.outputs = (Value(tensor, self, node),)
+            node.outputs[0].is_constant = True
+            return self._append(node)
         results = ir.inference.results_of(node, self)
         values = [result for result in results if isinstance(result, Value)]
         if len(values) == len(results) and (results or self.eager):
@@ -132,11 +132,11 @@ class Builder:
         outputs = []
         mentioned: set[Symbol] = set()
         for result in results:
-            type = result.type if isinstance(result, Value) else result
+            found = result.type if isinstance(result, Value) else result
             if self.equalities:
-                type = type.substitute(self.equalities)
-            outputs.append(Value(type, self, node))
-            _note_symbols(type, mentioned)
+                found = found.substitute(self.equalities)
+            outputs.append(Value(found, self, node))
+            _note_symbols(found, mentioned)
         node.outputs = tuple(outputs)
         if new := mentioned - self.symbols:
             node.defines = tuple(sorted(new, key=dims.sort_key))
@@ -144,6 +144,10 @@ class Builder:
         elif _are_constant(node.inputs) and not node.op.symbols and ir.inference.can_evaluate(node.op):
             for output in outputs:
                 output.is_constant = True
+        return self._append(node)
+
+    def _append(self, node: Node) -> tuple[Value, ...]:
+        """Keep a typed node, and show it to the transform."""
         place = len(self.nodes)
         if not self.eager:
             self.nodes.append(node)
@@ -219,6 +223,22 @@ class Builder:
         return Graph(dict(self.inputs), results, nodes, dict(self.declared), **details)
 
 
+class _AtOrigin:
+    """A class, since a generator takes three times as long, and every pass enters one for each node."""
+
+    def __init__(self, builder: Builder, origin: Origin | None) -> None:
+        self._builder, self._origin = builder, origin
+
+    def __enter__(self) -> None:
+        self._outer = self._builder.origin
+        self._builder.origin = self._origin or self._outer
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._builder.origin = self._outer
+        if isinstance(error, Error):
+            error.node = error.node or (str(self._origin) if self._origin else None)
+
+
 def _note_symbols(type: Type, found: set[Symbol]) -> None:
     for dim in type.dims():
         if isinstance(dim, Expr):
@@ -245,7 +265,7 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
 
 
 def current_builder() -> Builder:
-    return builder_for(())
+    return _current.get() or builder_for(())
 
 
 def builder_for(operands: Iterable[object]) -> Builder:

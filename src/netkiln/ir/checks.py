@@ -115,6 +115,8 @@ def _is_floored(floored: Dim, size: Dim) -> bool:
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
     """NumPy's broadcast of the shapes."""
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return tuple(shapes[0])
     rank = max(map(len, shapes), default=0)
     result: list[Dim] = [1] * rank
     for shape in shapes:

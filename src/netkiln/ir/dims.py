@@ -261,7 +261,20 @@ def add_up(dims: Iterable[Dim]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)
+    # The numbers go first, so that each does not make a polynomial of its own.
+    number: Dim = 1
+    symbolic = []
+    for dim in dims:
+        if isinstance(dim, Expr):
+            symbolic.append(dim)
+        else:
+            number = number * dim
+    return _product(plain(number), *symbolic) if symbolic else number
+
+
+@functools.lru_cache(maxsize=_MEMO_SIZE)
+def _product(*factors: Dim) -> Dim:
+    return math.prod(factors)
 
 
 def divide_exactly(a: Dim, b: Dim) -> Dim | None:

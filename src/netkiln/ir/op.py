@@ -68,8 +68,10 @@ class Op:
 
     def apply(self, *inputs: Operand | None) -> tuple[Value, ...]:
         """Add a node and return all its outputs."""
-        with ir.builder_for(inputs) as builder:
+        if (builder := ir.builder.open_builder()) is not None:
             return builder.add(self, self.coerce(inputs))
+        with ir.builder_for(inputs):
+            return self.apply(*inputs)
 
     def coerce(self, inputs: Sequence[Operand | None]) -> tuple[Value | None, ...]:
         """Arrays become constants; Python numbers and dims take the element type of the first value."""

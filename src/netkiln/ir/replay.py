@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -39,7 +38,9 @@ class Replay:
         """The graph's outputs for these inputs. The symbols of its inputs must be in `dims`, unless they stay."""
         builder = current_builder()
         values = dict(zip(graph.inputs.values(), arguments, strict=True))
-        uses = Counter([*(x for node in graph.nodes for x in node.operands), *graph.outputs.values()])
+        # An eager replay frees each array after its last use.
+        last_user = {x: node for node in graph.nodes for x in node.operands} if builder.eager else {}
+        kept = set(graph.outputs.values())
         for node in graph.nodes:
             with builder.at(node.origin):
                 results = self.emit(node, [None if x is None else values[x] for x in node.inputs])
@@ -48,21 +49,19 @@ class Replay:
                 new.name = new.name or old.name
                 if node.defines:
                     match_dims(old.type, new.type, self.dims, node.defines.__contains__)
-            for x in node.operands:  # lets an eager replay free its arrays
-                uses[x] -= 1
-                if not uses[x]:
-                    del values[x]
+            for x in node.operands if last_user else ():
+                if last_user[x] is node and x not in kept:
+                    values.pop(x, None)
         return [values[y] for y in graph.outputs.values()]
 
     def emit(self, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
         """The new outputs of an old node."""
-        present = [x for x in inputs if x is not None]
         match node.op:
             case If(then, otherwise):
-                condition, *captured = present
+                condition, *captured = (x for x in inputs if x is not None)
                 return cond(condition, lambda: self.inline(then, captured), lambda: self.inline(otherwise, captured))
             case Loop() as op:
-                return self._emit_loop(op, *present)
+                return self._emit_loop(op, *(x for x in inputs if x is not None))
             case Deferred(lacks=()) as deferred:
                 with suppress(NotStaticError):
                     return deferred.translate(inputs)

@@ -67,7 +67,8 @@ class Value:
 
     def axis(self, axis: int) -> int:
         """The axis counted from the front."""
-        return ir.normal_axis(axis, self.rank)
+        rank = len(self.shape)
+        return axis if type(axis) is int and 0 <= axis < rank else ir.normal_axis(axis, rank)
 
     def axes(self, axes: Axes) -> tuple[int, ...]:
         """The axes counted from the front, in order; None means all."""
@@ -87,6 +88,8 @@ class Value:
         return None if array is None else list(array.flat)
 
     def astype(self, dtype: DTypeLike) -> Value:
+        if isinstance(self.type, TensorType) and self.type.dtype is dtype and self.builder is ir.builder.open_builder():
+            return self
         return ir.Cast(np.dtype(dtype))(self)
 
     def reshape(self, *shape: Dim) -> Value:

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from netkiln import ir
 from netkiln.ir import Dim, DType, dims
 from netkiln.ir.primitives import Combiner
+from netkiln.ir.records import make_record
 
 _T = TypeVar("_T", bound="Term")
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -28,7 +29,7 @@ class _Interning(type):
 
 class Term(metaclass=_Interning):
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        make_record(cls, eq=False, at_once=False)
 
     @functools.cached_property
     def fields(self) -> tuple[Any, ...]:

@@ -111,7 +111,7 @@ class _Rewriter(ir.Replay):
         kind = type(node.op)
         if kind not in self.by_root:
             self.by_root[kind] = [(name, rule) for name, rule in self.rules.items() if issubclass(kind, rule.roots)]
-        if len(node.outputs) != 1 or _rounds_coarsely(node):
+        if not self.by_root[kind] or len(node.outputs) != 1 or _rounds_coarsely(node):
             return None
         for name, rule in self.by_root[kind]:
             for found in rule.pattern.match(node.outputs[0], node, {"matched": node.outputs[0]}):

@@ -51,7 +51,7 @@ def _bind(name: str, content: object, found: Bindings) -> Iterator[Bindings]:
         yield found
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _AnyValue(Pattern):
     name: str
     optional: bool
@@ -60,7 +60,7 @@ class _AnyValue(Pattern):
         return _bind(self.name, value, found) if value is not None or self.optional else iter(())
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _AnyNumber(Pattern):
     name: str
 
@@ -69,7 +69,7 @@ class _AnyNumber(Pattern):
         return _bind(self.name, number, found) if isinstance(number, int | float) else iter(())
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Literal(Pattern):
     """Whole numbers and halves match exactly; the rest match as the value's type would round them."""
 
@@ -85,7 +85,7 @@ class _Literal(Pattern):
             yield found
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Either(Pattern):
     choices: tuple[Pattern, ...]
 
@@ -97,7 +97,7 @@ class _Either(Pattern):
         return tuple(kind for choice in self.choices for kind in choice.roots())
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Both(Pattern):
     first: Pattern
     second: Pattern
@@ -107,7 +107,7 @@ class _Both(Pattern):
             yield from self.first.match(value, reader, extended)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Applied(Pattern):
     kinds: tuple[type[Op], ...]
     wanted: Op | str
@@ -128,7 +128,7 @@ class _Applied(Pattern):
 
     def _match_node(self, node: Node, found: Bindings) -> Iterator[Bindings]:
         count = len(self.inputs)
-        if any(x is not None for x in node.inputs[count:]):
+        if len(node.inputs) > count and any(x is not None for x in node.inputs[count:]):
             return
         inputs = node.inputs + (None,) * (count - len(node.inputs))
         yield from self._match_from(0, inputs, node, found)

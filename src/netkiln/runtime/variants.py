@@ -115,6 +115,8 @@ def _input_symbols(graph: ir.Graph) -> frozenset[ir.Symbol]:
 
 
 def optimistically(graph: ir.Graph) -> ir.Graph:
+    if not any(isinstance(node.op, ir.Check) and node.op.relation != "<=" for node in graph.walk()):
+        return graph  # no sizes meet, so there is nothing to assume or to unify
     with suppress(AssumptionError, ModelError):  # the assumptions contradict the model
         return ir.rebuild(graph, optimistic=True)
     return graph

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -95,7 +94,7 @@ def _model(source: ir.Graph, opset: int) -> tuple[onnx.ModelProto, dict[str, ir.
         opset_imports=opsets,
         ir_version=onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True),
         producer_name="netkiln",
-        producer_version=version("netkiln"),
+        producer_version=_own_version(),
     )
     onnx.helper.set_model_props(model, graph.metadata)
     restore_maps(model)
@@ -136,3 +135,9 @@ def _store_beside(model: onnx.ModelProto, arrays: Mapping[str, ir.Array], path: 
                 for key, value in {"location": path.name, "offset": offset, "length": file.write(data)}.items():
                     tensor.external_data.add(key=key, value=str(value))
     return small
+
+
+def _own_version() -> str:
+    from importlib.metadata import version  # slow to import, and reading a model does not need it
+
+    return version("netkiln")
