@@ -167,3 +167,27 @@ def test_a_pool_that_is_freed_with_users_left_ends_its_workers_first():
         print(threads() < count)
     """
     assert printed_by(script) == ["True"]
+
+
+@needs_fork
+def test_daemon_processes_compile_while_their_parent_compiles_on_several_threads():
+    script = """
+        import multiprocessing
+        def check(size):
+            model = netkiln.compile(build.trace(lambda x: x @ x + size, x=f"f32[{size}, {size}]"))
+            assert (model.run({"x": np.ones((size, size), "f")})["output"] == 2 * size).all()
+            return size
+        done = []
+        threads = [threading.Thread(target=lambda n=n: done.extend(map(check, range(n, 12, 3)))) for n in (3, 4, 5)]
+        for thread in threads:
+            thread.start()
+        for size in (17, 18, 19):
+            child = multiprocessing.get_context("fork").Process(target=check, args=(size,), daemon=True)
+            child.start()
+            child.join()
+            print(child.exitcode)
+        for thread in threads:
+            thread.join()
+        print(sorted(done) == list(range(3, 12)))
+    """
+    assert printed_by(script) == ["0", "0", "0", "True"]

@@ -100,6 +100,8 @@ class Compiler:
     @_without_full_collections()
     def read(self, path: Path) -> ir.Graph:
         self._stage("reading")
+        self._objects.uses_disk = True
+        self._objects.request(interpreter_text(self.target))  # LLVM needs no GIL, so it works beside the reader
         return formats.read(path, dict(self.options.shapes), self.options.signature)
 
     @_without_full_collections()
@@ -121,7 +123,7 @@ class Compiler:
         """With a key, the build goes into the cache if it can."""
         self._stage("rewriting")
         self._objects.uses_disk = key is not None
-        self._objects.request(interpreter_text(self.target))  # LLVM needs no GIL, so it works beside the planner
+        self._objects.request(interpreter_text(self.target))
         with _without_full_collections():
             prepared = prepare(graph, self.options, variant, inputs)
         planned = None if prepared.graph is None else self.plan(prepared.graph)
