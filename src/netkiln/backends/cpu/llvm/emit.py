@@ -6,6 +6,7 @@ import builtins
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from netkiln.backends.cpu.llvm.values import (
     ADDRESS,
@@ -36,6 +37,8 @@ class Module:
         self.constants: dict[str, bytes] = {}
         self.written: dict[Hashable, str] = {}
         """The names of shared functions, by what they were generated from, so that none is generated twice."""
+        self.signatures: dict[Hashable, dict[int, Any]] = {}
+        """By the same keys, how each calls the subroutines that it is passed, by their places in its arguments."""
 
     def function(self, name: str, result: Ty | None, *parameters: Ty, exported: bool = False) -> Function:
         self.functions[name] = function = Function(self, name, result, parameters, exported)

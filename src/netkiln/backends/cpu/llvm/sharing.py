@@ -2,43 +2,65 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
-from netkiln.backends.cpu.llvm.emit import Function
-from netkiln.backends.cpu.llvm.values import BIT, Ptr, Val
+from netkiln.backends.cpu.llvm.emit import Function, Module
+from netkiln.backends.cpu.llvm.values import BIT, Ptr, Ty, Val
 
 _Arguments = ParamSpec("_Arguments")
 _Form = TypeVar("_Form", bound=Hashable)
 
 
-def subroutine(
-    body: Callable[Concatenate[Function, _Form, _Arguments], None],
-) -> Callable[Concatenate[Function, _Form, _Arguments], None]:
-    """Makes `body(k, form, *arguments)` emit a call, to a function whose code the body generates.
+class Signature(NamedTuple):
+    """What a subroutine's code needs to know of its arguments."""
+
+    pointees: Any
+    """The arguments' nested tuples, with a `_Pointee` for each."""
+    types: tuple[Ty, ...]
+
+
+@dataclass(frozen=True)
+class _Pointee:
+    element: Ty | None
+    """None if the argument is no pointer."""
+
+
+def flattened(k: Function, arguments: tuple[Any, ...]) -> tuple[list[Val], Signature]:
+    """A subroutine's arguments as the values that are passed, and their signature."""
+    words = list(_words_of(k, arguments))
+    pointees = _mapped(arguments, lambda leaf: _Pointee(leaf.element if isinstance(leaf, Ptr) else None))
+    return words, Signature(pointees, tuple(word.ty for word in words))
+
+
+class subroutine(Generic[_Form, _Arguments]):
+    """A decorator, which makes `body(k, form, *arguments)` emit a call, to a function whose code the body generates.
 
     The form is compiled in, so each form has a function of its own. The arguments are passed at run time, Python's
     numbers too. They may be values, pointers, None, and tuples of those.
     """
 
-    @functools.wraps(body)
-    def call(k: Function, form: _Form, /, *arguments: Any) -> None:
-        words = list(_words_of(k, arguments))
-        pointees = _mapped(arguments, lambda leaf: leaf.element if isinstance(leaf, Ptr) else 0)
-        key = body, form, pointees, tuple(word.ty for word in words)
-        if key not in k.module.written:
-            function = k.module.draft(None, *(word.ty for word in words))
+    def __init__(self, body: Callable[Concatenate[Function, _Form, _Arguments], None]) -> None:
+        self._body: Callable[..., None] = body
+
+    def __call__(self, k: Function, form: _Form, /, *arguments: _Arguments.args, **_: _Arguments.kwargs) -> None:
+        words, signature = flattened(k, arguments)
+        k.call_void(self.name_in(k.module, form, signature), *words)
+
+    def name_in(self, module: Module, form: _Form, signature: Signature) -> str:
+        """The function for one form, which is generated if the module lacks it."""
+        key = self._body, form, signature
+        if key not in module.written:
+            function = module.draft(None, *signature.types)
             parameters = iter(function.parameters)
 
-            def receive(leaf: object) -> object:
-                return Ptr(next(parameters), leaf.element) if isinstance(leaf, Ptr) else next(parameters)
+            def receive(leaf: _Pointee) -> object:
+                return next(parameters) if leaf.element is None else Ptr(next(parameters), leaf.element)
 
-            body(function, form, *_mapped(arguments, receive))  # type: ignore[call-arg]
-            k.module.written[key] = k.module.add(function, body.__name__.strip("_"))
-        k.call_void(k.module.written[key], *words)
-
-    return call  # type: ignore[return-value]
+            self._body(function, form, *_mapped(signature.pointees, receive))
+            module.written[key] = module.add(function, self._body.__name__.strip("_"))
+        return module.written[key]
 
 
 def identity_of(description: object) -> Hashable:

@@ -7,7 +7,7 @@ step     one row of the panel, which is multiplied into all the tile's sums
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from netkiln.backends.cpu.llvm.emit import Function, Variable
@@ -15,6 +15,7 @@ from netkiln.backends.cpu.llvm.sharing import subroutine
 from netkiln.backends.cpu.llvm.values import ADDRESS, I64, LINE, U8, Int, Ptr, Truth, Val, select
 from netkiln.backends.cpu.micro.decoding import STREAM_DISTANCE
 from netkiln.backends.cpu.micro.tile import MAX_ROWS, Tile
+from netkiln.ir import Dim
 
 SHORT_TAP = 8
 """With no more steps than this, a loop over them would cost more than their code."""
@@ -68,32 +69,59 @@ class Ahead(NamedTuple):
     bytes_per_step: Int
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     """What is compiled in. All else is an argument, so that most layers share one function."""
 
     tile: Tile
+    heights: tuple[int, ...]
     steps: int | None
     step_bytes: int | None
     has_one_panel: bool
 
 
-def multiply_tile(k: Function, tile: Tile, rows: Rows, panels: Panels, sums: Sums, ahead: Ahead | None = None) -> None:
-    is_short = isinstance(rows.steps, int) and 0 < rows.steps <= SHORT_TAP and not tile.header_bytes
-    steps = rows.steps if isinstance(rows.steps, int) and is_short else None
-    step_bytes = rows.step_bytes if isinstance(rows.step_bytes, int) and rows.step_bytes <= LINE else None
-    # A caller that fetches ahead shares the general function with the products, unless its weights are coded.
-    has_one_panel = isinstance(panels.number, int) and panels.number == 1 and (ahead is None or bool(tile.header_bytes))
-    _multiply(k, _Form(tile, steps, step_bytes, has_one_panel), rows, panels, sums, ahead)
+def _form_of(tile: Tile, steps: Dim | Val | None, step_bytes: Int, has_one_panel: bool) -> Form:
+    """For tiles of every height."""
+    heights = tuple(sorted({1, *range(2, tile.rows, 2), tile.rows}, reverse=True))
+    short_steps = steps if isinstance(steps, int) and 0 < steps <= SHORT_TAP and not tile.header_bytes else None
+    near = step_bytes if isinstance(step_bytes, int) and step_bytes <= LINE else None
+    return Form(tile, heights, short_steps, near, has_one_panel)
+
+
+def multiply_tile(k: Function, tile: Tile, rows: Rows, panels: Panels, sums: Sums) -> None:
+    """Calls one function, which has every height."""
+    has_one_panel = isinstance(panels.number, int) and panels.number == 1
+    multiply(k, _form_of(tile, rows.steps, rows.step_bytes, has_one_panel), rows, panels, sums, None)
+
+
+def forms_by_height(tile: Tile, steps: Dim | None, step_bytes: int, most_rows: float) -> list[Form | None]:
+    """The forms for one row, for a few, and for a full tile. None stands for one that so few rows never need.
+
+    Only a full tile has its steps compiled in, so layers of any depth share the other two.
+    """
+    # Coded weights are always met a panel at a time.
+    every = _form_of(tile, steps, step_bytes, has_one_panel=bool(tile.header_bytes))
+    single, few = (every._replace(heights=heights, steps=None) for heights in ((1,), every.heights[1:-1]))
+    may_be_full = most_rows + (most_rows > 1) >= tile.rows  # an odd height is rounded up
+    full = every._replace(heights=(tile.rows,))
+    return [single, few if most_rows > 1 and few.heights else None, full if may_be_full else None]
+
+
+def form_number(k: Function, tile: Tile, height: Int) -> Val:
+    """Which of the `forms_by_height` multiplies so many rows."""
+    count = k.int(height)
+    least_full = tile.rows - 1 | 1  # an odd height is rounded up
+    return select(count == 1, 0, select(count >= least_full, 2, 1))
 
 
 @subroutine
-def _multiply(k: Function, form: _Form, rows: Rows, panels: Panels, sums: Sums, ahead: Ahead | None) -> None:
+def multiply(k: Function, form: Form, rows: Rows, panels: Panels, sums: Sums, ahead: Ahead | None) -> None:
     rows = rows._replace(steps=form.steps or rows.steps, step_bytes=form.step_bytes or rows.step_bytes)
     panels = panels._replace(number=1) if form.has_one_panel else panels
-    heights = sorted({1, *range(2, form.tile.rows, 2), form.tile.rows}, reverse=True)
-    count = k.int(rows.height)
-    rounded = select((count == 1) | (count == form.tile.rows), count, count + 1 & -2)
-    for height in k.switch(rounded, heights):
+    heights: Iterable[int] = form.heights
+    if len(form.heights) > 1:
+        count = k.int(rows.height)
+        heights = k.switch(select((count == 1) | (count == form.tile.rows), count, count + 1 & -2), form.heights)
+    for height in heights:
         _Multiplication(k, form.tile, height, rows, panels, ahead).store_to(sums)
 
 

@@ -9,17 +9,18 @@ range. The first two words of scratch then hold that index and the size of its a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum, auto
-from typing import NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from netkiln.backends.cpu.llvm.emit import Function
-from netkiln.backends.cpu.llvm.sharing import identity_of
+from netkiln.backends.cpu.llvm.sharing import Signature, flattened, identity_of, subroutine
 from netkiln.backends.cpu.llvm.spans import Span
 from netkiln.backends.cpu.llvm.values import ADDRESS, I32, I64, U8, Int, Ptr, Ty, Val
 from netkiln.ir import Dim
 
 _Layer = TypeVar("_Layer")
+_Form = TypeVar("_Form", bound=Hashable)
 _LARGEST_COMPILED_IN = 4
 """Such small numbers are strides and counts that decide which instructions are best."""
 
@@ -57,6 +58,13 @@ class Routine(NamedTuple):
     """If the scratch depends on the run, what it seldom exceeds."""
 
 
+class Passed(NamedTuple):
+    """Some forms of one subroutine, whose addresses are arguments."""
+
+    position: int
+    """That of the first among the arguments."""
+
+
 def in_slots(routine: Routine, slots: Sequence[int]) -> list[Argument]:
     """The arguments of a kernel that another runs, which has its buffers in these slots."""
     return [Address(slots[x.slot]) if isinstance(x, Address) else x for x in routine.arguments]
@@ -81,6 +89,8 @@ class Call:
         self.addresses: dict[int, Val] = {}
         """Of the buffers that have been asked for, by their slots."""
         self._dims: dict[Dim, Val] = {}
+        self._passed: dict[int, tuple[subroutine[Any, ...], Sequence[Any]]] = {}
+        self._signatures: dict[int, Signature] = {}
         self._key: object = None
         self.known_name: str | None = None
         """That of an earlier function, if this one has turned out to be the same."""
@@ -95,6 +105,23 @@ class Call:
         """The address of whatever is added to the arguments from now on."""
         with self.k.at_entry():
             return Ptr(self.k.parameters[0], I64) + len(self.arguments)
+
+    def pass_subroutine(self, routine: subroutine[_Form, ...], *forms: _Form | None) -> Passed:
+        """New arguments, for the addresses of these forms. Layers that differ only in those then share this function.
+
+        None stands for a form that this layer never calls.
+        """
+        position = len(self.arguments)
+        self._passed[position] = routine, forms
+        self.arguments += [0] * len(forms)  # until `finish`, when the signature is known
+        return Passed(position)
+
+    def run(self, passed: Passed, *arguments: Any, nth: Int = 0) -> None:
+        """Calls one form of a subroutine that was passed."""
+        words, signature = flattened(self.k, arguments)
+        known = self._signatures.setdefault(passed.position, signature)
+        assert known == signature
+        self.k.call_void(Ptr(self.k.parameters[0], I64)[nth + passed.position].to(ADDRESS), *words)
 
     def dim(self, dim: Dim) -> Int:
         if isinstance(dim, int) and abs(dim) <= _LARGEST_COMPILED_IN:
@@ -148,7 +175,14 @@ class Call:
 
     def finish(self, label: str) -> Entry:
         """Adds the function to its module."""
-        name = self.known_name or self.k.module.add(self.k, label)
+        module = self.k.module
+        name = self.known_name or module.add(self.k, label)
         if self._key is not None:
-            self.k.module.written[self._key] = name
+            module.written[self._key] = name
+            self._signatures = module.signatures.setdefault(self._key, self._signatures)
+        for position, signature in self._signatures.items():
+            routine, forms = self._passed[position]
+            for at, form in enumerate(forms, position):
+                if form is not None:
+                    self.arguments[at] = Entry(routine.name_in(module, form, signature))
         return Entry(name)

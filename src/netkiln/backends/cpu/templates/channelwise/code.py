@@ -32,7 +32,7 @@ from netkiln.backends.cpu.llvm.values import (
     quotient,
     select,
 )
-from netkiln.backends.cpu.templates.calls import Call
+from netkiln.backends.cpu.templates.calls import Call, Passed
 from netkiln.backends.cpu.templates.channelwise.plan import (
     PADDING,
     SOURCE,
@@ -47,6 +47,7 @@ from netkiln.backends.cpu.templates.settings import Combine
 from netkiln.plan.template import Scheduled
 from netkiln.plan.windows import taps_of
 
+_ENTRIES_IN_VECTOR = 4
 _MOST_FETCHES = 32
 _ROOM_IN_L1 = 24 << 10
 
@@ -77,11 +78,21 @@ class _Run(NamedTuple):
         pixels, taps = range(self.pixels), range(self.taps)
         return sorted({pixel * self.step + tap * self.dilation for pixel in pixels for tap in taps})
 
+    @property
+    def table_width(self) -> int:
+        """The entries in a line of the table. Filling it to whole vectors is free, and makes more layers alike."""
+        return len(self.columns) + -len(self.columns) % _ENTRIES_IN_VECTOR
+
 
 class _Layer(NamedTuple):
     """A `Channelwise` in generated code. Its Python values are compiled in, and the rest are the call's arguments."""
 
-    run: _Run
+    table_width: int
+    columns: Ptr
+    """The run's, with the last one repeated to fill a line of the table."""
+    last_column: Int
+    pixels: Int
+    compute_run: Passed
     source: Ptr
     offset: Int
     padding: Ptr
@@ -105,14 +116,20 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
     read_bytes = window_lines * len(run.columns) * p.channels * element.bits // 8
     # Every column is checked against the edge, padded or not, since the last run may reach past the end.
     extent, stride, before, length = map(call.word, (last.extent, last.stride, last.before, last.places or 0))
+    columns = call.later_arguments()
+    call.arguments += run.columns + run.columns[-1:] * (run.table_width - len(run.columns))
     layer = _Layer(
-        run=run._replace(overflows_l1=read_bytes > _ROOM_IN_L1),
+        table_width=run.table_width,
+        columns=columns,
+        last_column=call.word(run.columns[-1]),
+        pixels=call.word(run.pixels),
+        compute_run=call.pass_subroutine(_compute_run, run._replace(overflows_l1=read_bytes > _ROOM_IN_L1)),
         source=call.buffer(SOURCE, element),
         offset=call.word(p.offset),
         padding=call.buffer(PADDING, element),
         weights=call.buffer(WEIGHTS, F32) if p.combine == "weigh" else None,
         outer=tuple(pass_axis(call, axis) for axis in outer),
-        along=Walk(extent, stride, step=last.step, before=before, length=length),
+        along=Walk(extent, stride, step=call.word(last.step), before=before, length=length),
         runs=call.word(p.runs.extent),
         window_lines=call.word(window_lines),
         channels=call.word(p.channels),
@@ -123,22 +140,22 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
 
 
 def _compute_region(call: Call, layer: _Layer) -> None:
-    k, run, lanes = call.k, layer.run, call.k.target.lanes
+    k, lanes = call.k, call.k.target.lanes
     sums = (call.scratch + layer.table_bytes).of(F32)
     channels = call.columns.times(VECTORS_PER_COLUMN * lanes, layer.channels)
     pixel_floats = channels.size + (lanes - 1) & -lanes
-    runs_in_turn = most(quotient(TURN_BYTES // (4 * run.pixels), pixel_floats), 1)
+    runs_in_turn = most(quotient(TURN_BYTES // 4, layer.pixels * pixel_floats), 1)
     with each_period(k, call.rows, layer.runs) as (line, runs):
         starts = first_taps(layer.outer, line)
         table = _Table(call, layer, starts)
         with each_stretch(k, runs, runs_in_turn) as turn:
-            with flushing_denormals(k, run.combine == "weigh"), k.loop(turn.start, turn.stop) as number:
-                first_column = layer.along.first_tap(number * run.pixels)
+            with flushing_denormals(k, layer.weights is not None), k.loop(turn.start, turn.stop) as number:
+                first_column = layer.along.first_tap(number * layer.pixels)
                 table.move_to(first_column)
-                own_sums = _Sums(sums + (number - turn.start) * run.pixels * pixel_floats, pixel_floats)
+                own_sums = _Sums(sums + (number - turn.start) * layer.pixels * pixel_floats, pixel_floats)
                 window = _Window(table.addresses, layer.window_lines, layer.weights)
-                _compute_run(k, run, window, channels, own_sums, _next_run(layer, starts, first_column))
-            pixels = turn.times(run.pixels, layer.along.extent)
+                call.run(layer.compute_run, window, channels, own_sums, _next_run(layer, starts, first_column))
+            pixels = turn.times(layer.pixels, layer.along.extent)
             layer.epilogue.finish(Block(pixels.start, pixels.size, channels, (line,)), sums, pixel_floats)
 
 
@@ -150,18 +167,18 @@ class _Table:
         self._was_inside = call.k.var(call.k.const(False, BIT))
 
     def move_to(self, first_column: Int) -> None:
-        k, layer, run = self.k, self.layer, self.layer.run
+        k, layer, width = self.k, self.layer, self.layer.table_width
         assert layer.along.length is not None
-        is_inside = (k.int(first_column) >= 0) & (k.int(first_column + run.columns[-1]) < layer.along.length)
+        is_inside = (k.int(first_column) >= 0) & (k.int(first_column + layer.last_column) < layer.along.length)
         with k.when(is_inside & self._was_inside.get()) as otherwise:
             # Away from the edges, every line that is not padding just moves along, which is much less work.
-            distance = run.pixels * run.step * layer.along.stride * (layer.source.element.bits // 8)
+            distance = layer.pixels * layer.along.step * layer.along.stride * (layer.source.element.bits // 8)
             with k.loop(layer.window_lines) as line:
-                entries = self.addresses + line * len(run.columns)
+                entries = self.addresses + line * width
                 is_padding = entries[0] == layer.padding.address.to(I64)
-                entries.store(entries.load(len(run.columns)) + select(is_padding, 0, k.int(distance)))
+                entries.store(entries.load(width) + select(is_padding, 0, k.int(distance)))
             otherwise()
-            places = [*self.starts, k.vector(run.columns, I64) + first_column]
+            places = [*self.starts, layer.columns.load(width) + first_column]
             fill_table(self.addresses, [*layer.outer, layer.along], places, layer.source + layer.offset, layer.padding)
         self._was_inside.set(is_inside)
 
@@ -187,7 +204,7 @@ class _NextRun(NamedTuple):
 
 
 def _next_run(layer: _Layer, starts: list[Int], first_column: Int) -> _NextRun:
-    start = layer.source + (layer.offset + (first_column + layer.run.columns[-1] + 1) * layer.along.stride)
+    start = layer.source + (layer.offset + (first_column + layer.last_column + 1) * layer.along.stride)
     for first_tap, axis in zip(starts, layer.outer, strict=True):
         start += (first_tap + (axis.taps - 1) * axis.dilation) * axis.stride
     return _NextRun(start, layer.outer[-1].stride * layer.outer[-1].dilation)
@@ -202,7 +219,7 @@ def _compute_run(k: Function, run: _Run, window: _Window, channels: Span, sums: 
         totals = [k.var(k.const(identity, F32.times(lanes))) for _ in range(run.pixels)]
         _fetch_share(run, following, channel)
         with k.loop(window.lines) as line:
-            addresses = window.table + line * len(run.columns)
+            addresses = window.table + line * run.table_width
             weights = window.weights and window.weights + (channel * window.lines + line * lanes) * run.taps
             loaded: dict[int, Val] = {}
             for at, column in enumerate(run.columns):

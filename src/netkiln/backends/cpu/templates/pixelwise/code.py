@@ -14,6 +14,7 @@ then read and written from its start to its end.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -40,32 +41,177 @@ from netkiln.backends.cpu.llvm.values import (
     quotient,
     select,
 )
+from netkiln.backends.cpu.templates.calls import Call, Passed
 from netkiln.backends.cpu.templates.channelwise.code import combined
-from netkiln.backends.cpu.templates.epilogue import finish_row
-from netkiln.backends.cpu.templates.expressions import Evaluator
-from netkiln.backends.cpu.templates.pixelwise.plan import SOURCE, WEIGHTS, PixelTile, Pixelwise, halo_of, phases_of
-from netkiln.backends.cpu.templates.pixelwise.staging import Planes, Source, stage, transpose
+from netkiln.backends.cpu.templates.epilogue import Block, Epilogue, pass_epilogue
+from netkiln.backends.cpu.templates.pixelwise.plan import (
+    PLANE_WORDS,
+    SOURCE,
+    WEIGHTS,
+    PixelTile,
+    Pixelwise,
+    halo_of,
+    phases_of,
+)
+from netkiln.backends.cpu.templates.pixelwise.staging import (
+    Planes,
+    Source,
+    stage_channels_first,
+    stage_channels_last,
+    transpose,
+)
 from netkiln.backends.cpu.templates.settings import Combine
+from netkiln.plan.loops import SHORT_STRIDE
 from netkiln.plan.template import Scheduled
-from netkiln.plan.windows import Axis, count_of
+from netkiln.plan.windows import Axis
+
+_WHOLE_BAND = 2**31
+"""A turn that is longer than any band."""
+_ROW_AXIS = 3
+"""The coordinate along which a block of the epilogue has its rows: the image's rows, or channels-last its columns."""
 
 
-def emit_pixelwise(e: Evaluator, kernel: Scheduled, p: Pixelwise) -> None:
-    k, work = e.k, _Work(e, kernel, p)
-    e.hoist(kernel.store)
+class _Axis(NamedTuple):
+    """A spatial `Axis` in generated code."""
+
+    extent: Int
+    stride: Int
+    taps: Int
+    step: Int
+    dilation: Int
+    before: Int
+    places: Int
+    phases: Int
+    """How many planes it takes. Each tap of the slices has its own."""
+    halo: Int
+
+
+class _Layer(NamedTuple):
+    """A `Pixelwise` in generated code. Its Python values are compiled in, and the rest are the call's arguments."""
+
+    channels_last: bool
+    groups_first: bool
+    source: Ptr
+    offset: Int
+    sample_stride: Int
+    channel_stride: Int
+    axes: tuple[_Axis, ...]
+    """The slices, the rows and the columns."""
+    fill_bits: Val
+    weights: Ptr | None
+    depth: Int
+    outputs: Int
+    padded_outputs: Int
+    block: Int
+    """The outputs of a register tile."""
+    share_groups: Int
+    share_outputs: Int
+    slab: Int
+    output_shares: Int
+    last_first_group: Int
+    rows_per_image: Int
+    pixels_per_row: Val
+    """0 unless the image is one row."""
+    band: Int
+    widest_vectors: Int
+    turn: Int
+    plane: Int
+    sums_plane: Int
+    stage_floats: Int
+    sums_floats: Int
+    transposed_floats: Int
+    padded_channels: Int
+    pixels_transposed: Int
+    result: Ptr
+    result_offset: Int
+    result_strides: tuple[Int, ...]
+    """Those two are in bytes, and serve only to fetch ahead."""
+    stage: Passed
+    sweep: Passed
+    epilogue: Epilogue
+
+
+def emit_pixelwise(call: Call, kernel: Scheduled, p: Pixelwise) -> None:
+    word, (batch, slices, rows, columns) = call.word, p.axes
+    place, size = kernel.store.index, kernel.store.value.dtype.itemsize
+    phases = (slices, slices.taps), (rows, phases_of(rows)), (columns, phases_of(columns))
+    layer = _Layer(
+        channels_last=p.channels_last,
+        groups_first=not (p.channels_last or p.reads_channels_last),
+        source=call.buffer(SOURCE, F32),
+        offset=word(p.offset),
+        sample_stride=word(batch.stride),
+        channel_stride=word(p.channel_stride),
+        axes=tuple(_pass_axis(call, axis, count) for axis, count in phases),
+        fill_bits=word(int.from_bytes(struct.pack("<f", p.fill), "little")),
+        weights=call.buffer(WEIGHTS, F32) if p.combine == "weigh" else None,
+        depth=word(p.depth),
+        outputs=word(p.outputs),
+        padded_outputs=word(p.outputs + -p.outputs % p.tile.outputs),
+        block=word(p.tile.outputs),
+        share_groups=word(p.share.groups),
+        share_outputs=word(p.share.outputs),
+        slab=word(p.share.slab),
+        output_shares=word(p.output_shares),
+        last_first_group=word(p.groups - p.share.groups),
+        rows_per_image=word(p.rows_per_image),
+        pixels_per_row=word(p.pixels_per_row if p.is_one_row else 0),
+        band=word(p.band),
+        widest_vectors=word(p.widest_band // p.lanes),
+        turn=word(p.turn or _WHOLE_BAND),
+        plane=word(p.plane),
+        sums_plane=word(p.sums_plane),
+        stage_floats=word(p.stage_floats),
+        sums_floats=word(p.sums_floats),
+        transposed_floats=word(p.transposed_floats),
+        padded_channels=word(p.padded_channels),
+        pixels_transposed=word(p.pixels_transposed),
+        result=call.buffer(kernel.store.slot, U8),
+        result_offset=word(place.offset * size),
+        result_strides=tuple(word((place.stride(var) or 0) * size) for var in kernel.coordinates),
+        stage=_pass_staging(call, p),
+        sweep=call.pass_subroutine(_sweep, (p.combine, p.tile)),
+        epilogue=pass_epilogue(call, kernel, _ROW_AXIS, _grain_of(p)),
+    )
+    call.continue_with(_compute_region, layer)
+
+
+def _pass_axis(call: Call, axis: Axis, phases: int) -> _Axis:
+    window = axis.taps, axis.step, axis.dilation, axis.before, axis.places or 0
+    return _Axis(*map(call.word, (axis.extent, axis.stride, *window, phases, halo_of(axis))))
+
+
+def _pass_staging(call: Call, p: Pixelwise) -> Passed:
+    if p.reads_channels_last:
+        return call.pass_subroutine(stage_channels_last, p.share.groups * p.share.slab)
+    distance = p.axes[3].stride * p.axes[3].step
+    short_stride = distance if isinstance(distance, int) and 0 < distance <= SHORT_STRIDE else 0
+    return call.pass_subroutine(stage_channels_first, short_stride)
+
+
+def _grain_of(p: Pixelwise) -> int:
+    """Of the stretches of the last coordinate that the epilogue is given."""
+    has_all_channels = p.groups == p.share.groups and p.outputs == p.share.outputs
+    is_aligned = (p.groups == 1 or p.outputs % p.lanes == 0) and p.share.outputs % p.lanes == 0
+    return p.lanes if not p.channels_last or has_all_channels or is_aligned else 1
+
+
+def _compute_region(call: Call, layer: _Layer) -> None:
+    k, work = call.k, _Work(call, layer)
+    work.describe_planes()
     work.find_distances()
-    with work.each_band() as (band, output_shares):
-        if p.share.slab == p.depth:  # one copy then serves all the outputs
-            work.stage(band, first_input=0)
-        with k.loop(*output_shares) as share, work.each_turn(band) as turn:
-            outputs = Span(0, p.outputs)
-            if p.share.outputs < p.outputs:
-                outputs = Span(share, share + 1).times(p.share.outputs, p.outputs)
-            work.compute(band, outputs, turn)
-            if p.channels_last:
-                work.finish_channels_last(band, outputs, turn)
-            else:
-                work.finish_channels_first(band, outputs)
+    with work.each_band() as (band, output_shares), k.loop(*output_shares) as share, work.each_turn(band) as turn:
+        outputs = Span(share, share + 1).times(layer.share_outputs, layer.outputs)
+        with k.loop(0, layer.depth, layer.slab) as first_input:
+            staged = least(first_input, layer.depth - layer.slab)  # a short last slab is staged as a whole one
+            # If the slab is the whole depth, one copy serves all the band's shares and turns.
+            with k.when((share == output_shares.start) & (k.int(turn.start) == 0) | (layer.slab < layer.depth)):
+                work.stage(band, staged)
+            work.add_slab(band, outputs, turn, first_input, skipped=first_input - staged)
+        if layer.channels_last:
+            work.finish_channels_last(band, outputs, turn)
+        else:
+            work.finish_channels_first(band, outputs)
 
 
 class _Band(NamedTuple):
@@ -78,175 +224,167 @@ class _Band(NamedTuple):
     first_group: Int
 
 
-class _Inside(NamedTuple):
-    """Which of a plane's rows, or columns, lie inside the image."""
-
-    skipped: Int
-    length: Int
-    start: Int
-    """The place of the first of them in the source, in floats."""
-
-
 class _Work:
-    """Scratch holds the planes of the band, then the planes of sums, and then each term's distance into the planes."""
+    """Scratch holds the band's planes, the planes of sums, some sums transposed, and then two tables."""
 
-    def __init__(self, e: Evaluator, kernel: Scheduled, p: Pixelwise) -> None:
-        self.e, self.k, self.kernel, self.p = e, e.k, kernel, p
-        self.planes = e.scratch.of(F32)
-        self.sums = self.planes + p.stage_floats
-        self.distances = (self.sums + p.sums_floats).of(I32)
-        self.channel_floats = p.planes_per_channel * p.plane
+    def __init__(self, call: Call, layer: _Layer) -> None:
+        self.call, self.k, self.layer = call, call.k, layer
+        (slices, rows, columns), lanes = layer.axes, call.k.target.lanes
+        self.taps = slices.taps * rows.taps * columns.taps
+        self.planes_per_channel = slices.phases * rows.phases * columns.phases
+        self.channel_floats = self.planes_per_channel * layer.plane
+        self.planes = call.scratch.of(F32)
+        self.sums = self.planes + layer.stage_floats
+        self.transposed = self.sums + layer.sums_floats
+        self.records = (self.transposed + layer.transposed_floats).of(I64)
+        self.distances = (self.records + self.planes_per_channel * PLANE_WORDS).of(I32)
 
         # All the region's bands have one width, and so one set of distances.
-        columns = e.dim(p.axes[3].extent)
-        columns = least(columns, e.rows.size * p.pixels_per_row) if p.is_one_row else columns
-        self.width = least(evenly(parts(columns, p.lanes), p.widest_band // p.lanes) * p.lanes, columns)
-        self.pitch = self.width + halo_of(p.axes[3])
+        self.is_one_row = layer.pixels_per_row != 0
+        width = select(self.is_one_row, least(columns.extent, call.rows.size * layer.pixels_per_row), columns.extent)
+        self.width = least(evenly(parts(width, lanes), layer.widest_vectors) * lanes, width)
+        self.pitch = self.width + columns.halo
 
     @contextmanager
     def each_band(self) -> Iterator[tuple[_Band, Span]]:
         """Gives each band of the region, with the shares of its groups' outputs that are in the region."""
-        e, k, p = self.e, self.k, self.p
-        _, slices, _, columns = p.axes
+        call, k, layer, is_one_row = self.call, self.k, self.layer, self.is_one_row
+        slices, rows, columns = layer.axes
+        tallest = most(quotient(layer.band, most(self.pitch, 1)) - rows.halo, 1)
         with ExitStack() as loops:
-            image, own = loops.enter_context(each_period(k, e.rows, e.dim(p.rows_per_image)))
-            sample, slice = digits(image, [0, e.dim(slices.extent)])
-            groups_first = not (p.channels_last or p.reads_channels_last)
-            if groups_first:
-                group_share, output_shares = loops.enter_context(each_period(k, e.columns, p.output_shares))
-            if p.is_one_row:
-                rows, pixels = Span(0, 1), own.times(p.pixels_per_row, e.dim(columns.extent))
-            else:
-                tallest = quotient(p.band, self.pitch) - halo_of(p.axes[2])
-                rows, pixels = loops.enter_context(each_piece(k, own, tallest)), Span(0, e.dim(columns.extent))
-            pixels = loops.enter_context(each_stretch(k, pixels, self.width))
-            if not groups_first:
-                group_share, output_shares = loops.enter_context(each_period(k, e.columns, p.output_shares))
+            image, own = loops.enter_context(each_period(k, call.rows, layer.rows_per_image))
+            sample, slice = digits(image, [0, slices.extent])
+            # The rows of the work are the image's, unless it has only one. They are then runs of its pixels.
+            run = own.times(layer.pixels_per_row, columns.extent)
+            own_rows = Span(select(is_one_row, 0, own.start), select(is_one_row, 1, own.stop))
+            own_columns = Span(run.start, select(is_one_row, run.stop, columns.extent))
+            if layer.groups_first:
+                group_share, output_shares = loops.enter_context(each_period(k, call.columns, layer.output_shares))
+            band_rows = loops.enter_context(each_piece(k, own_rows, tallest))
+            band_columns = loops.enter_context(each_stretch(k, own_columns, self.width))
+            if not layer.groups_first:
+                group_share, output_shares = loops.enter_context(each_period(k, call.columns, layer.output_shares))
             # A last share that would be short overlaps the one before, and writes the same values again.
-            last_start = e.dim(p.groups - p.share.groups)
-            first_group = 0 if p.groups == p.share.groups else least(group_share * p.share.groups, last_start)
-            yield _Band(sample, slice, rows, pixels, first_group), output_shares
+            first_group = least(group_share * layer.share_groups, layer.last_first_group)
+            yield _Band(sample, slice, band_rows, band_columns, first_group), output_shares
 
     @contextmanager
     def each_turn(self, band: _Band) -> Iterator[Span]:
         """Gives ranges of places in a plane. Those between one row's end and the next one's start are computed too."""
         places = Span(0, (band.rows.size - 1) * self.pitch + band.columns.size)
         with ExitStack() as loop:
-            yield loop.enter_context(each_stretch(self.k, places, self.p.turn)) if self.p.turn else places
+            is_cut = self.layer.channels_last
+            yield loop.enter_context(each_stretch(self.k, places, self.layer.turn)) if is_cut else places
+
+    def describe_planes(self) -> None:
+        """Writes a record for each of a channel's planes, which spares every band the divisions by the steps.
+
+        It has the first and the end of the positions that lie inside the image, for each axis. Its last word is the
+        place in the source that the positions count from.
+        """
+        k, axes = self.k, self.layer.axes
+        with k.loop(self.planes_per_channel) as plane:
+            slice_tap, *phases = digits(plane, [axis.phases for axis in axes])
+            record = self.records + plane * PLANE_WORDS
+            origin: Int = 0
+            for nth, (axis, shift) in enumerate(zip(axes, (slice_tap * axes[0].dilation, *phases), strict=True)):
+                rounded_up = axis.before - shift + axis.step - 1
+                record[2 * nth] = quotient(most(rounded_up, 0), axis.step)
+                # Even with no padding, the last element of some phases may lie past the image's end.
+                record[2 * nth + 1] = quotient(most(rounded_up + axis.places, 0), axis.step)
+                origin += (shift - axis.before) * axis.stride
+            record[PLANE_WORDS - 1] = origin
 
     def find_distances(self) -> None:
         """For each term of a slab, how far into the planes its first pixel lies."""
-        k, p = self.k, self.p
-        _, slices, rows, columns = p.axes
-        with k.loop(p.taps) as tap:
-            slice_tap, row_tap, column_tap = digits(tap, [slices.taps, rows.taps, columns.taps])
+        k, layer, (slices, rows, columns) = self.k, self.layer, self.layer.axes
+        with k.loop(slices.taps) as slice_tap, k.loop(rows.taps) as row_tap:
             down, row_phase = digits(row_tap * rows.dilation, [0, rows.step])
-            across, column_phase = digits(column_tap * columns.dilation, [0, columns.step])
-            plane = (slice_tap * phases_of(rows) + row_phase) * phases_of(columns) + column_phase
-            distance = plane * p.plane + down * self.pitch + across
-            with k.loop(p.share.slab) as channel:
-                self.distances[channel * p.taps + tap] = (channel * self.channel_floats + distance).to(I32)
-
-    def _inside(self, axis: Axis, first_output: Int, count: Int, shift: Int) -> _Inside:
-        """For so many places, a step apart, of which the first lies `shift` into the first output's window."""
-        e = self.e
-        first = first_output * axis.step + shift - e.dim(axis.before)
-        skipped: Int = 0
-        if axis.before != 0:
-            skipped = least(quotient(most(axis.step - 1 - first, 0), axis.step), count)
-        # Even with no padding, the last element of some phases may lie past the image's end.
-        end = least(quotient(most(e.dim(axis.places or 0) - first + axis.step - 1, 0), axis.step), count)
-        return _Inside(skipped, most(end - skipped, 0), (first + skipped * axis.step) * e.dim(axis.stride))
+            with k.loop(columns.taps) as column_tap:
+                across, column_phase = digits(column_tap * columns.dilation, [0, columns.step])
+                plane = (slice_tap * rows.phases + row_phase) * columns.phases + column_phase
+                distance = plane * layer.plane + down * self.pitch + across
+                tap = (slice_tap * rows.taps + row_tap) * columns.taps + column_tap
+                with k.loop(layer.slab) as channel:
+                    self.distances[channel * self.taps + tap] = (channel * self.channel_floats + distance).to(I32)
 
     def stage(self, band: _Band, first_input: Int) -> None:
         """Copies one slab of the band's inputs into the planes."""
-        e, k, p = self.e, self.k, self.p
-        batch, slices, rows, columns = p.axes
-        channel_stride = e.dim(p.channel_stride)
-        first_channel = band.first_group * p.depth + first_input
-        image = e.buffer(SOURCE, F32) + (e.dim(p.offset) + band.sample * e.dim(batch.stride))
-        image += first_channel * channel_stride
-        height, width = band.rows.size + halo_of(rows), band.columns.size + halo_of(columns)
-        with k.loop(p.planes_per_channel) as plane:
-            slice_tap, row_phase, column_phase = digits(plane, [slices.taps, phases_of(rows), phases_of(columns)])
-            deep = self._inside(slices, band.slice, 1, slice_tap * slices.dilation)
-            down = self._inside(rows, band.rows.start, height, row_phase)
-            across = self._inside(columns, band.columns.start, width, column_phase)
-            real_rows = select(k.int(deep.length * across.length) > 0, down.length, 0)
-            strides = channel_stride, e.dim(rows.stride * rows.step), e.dim(columns.stride * columns.step)
-            source = Source(image + (deep.start + down.start + across.start), *strides, real_rows, across.length)
-            first = down.skipped * self.pitch + across.skipped
-            planes = Planes(self.planes + plane * p.plane, self.channel_floats, self.pitch, first, height * self.pitch)
-            stage(k, source, planes, p.share.groups * p.share.slab, p.fill, p.reads_channels_last)
+        k, layer, (_, rows, columns) = self.k, self.layer, self.layer.axes
+        first_channel = band.first_group * layer.depth + first_input
+        image = layer.source + (layer.offset + band.sample * layer.sample_stride + first_channel * layer.channel_stride)
+        height = band.rows.size + rows.halo
+        wanted = (band.slice, 1), (band.rows.start, height), (band.columns.start, band.columns.size + columns.halo)
+        with k.loop(self.planes_per_channel) as plane:
+            record = self.records + plane * PLANE_WORDS
+            start, inside = image + record[PLANE_WORDS - 1], []
+            for nth, (axis, (first, count)) in enumerate(zip(layer.axes, wanted, strict=True)):
+                skipped = least(most(record[2 * nth] - first, 0), count)
+                inside.append(Span(skipped, most(least(record[2 * nth + 1] - first, count), skipped)))
+                start += (first + skipped) * (axis.step * axis.stride)
+            deep, down, across = inside
+            real_rows = select(k.int(deep.size * across.size) > 0, down.size, 0)
+            strides = layer.channel_stride, rows.step * rows.stride, columns.step * columns.stride
+            source = Source(start, *strides, real_rows, across.size)
+            place = down.start * self.pitch + across.start
+            planes = Planes(
+                self.planes + plane * layer.plane, self.channel_floats, self.pitch, place, height * self.pitch
+            )
+            padding = layer.fill_bits.to(I32).bits_as(F32)
+            self.call.run(layer.stage, source, planes, layer.share_groups * layer.slab, padding)
 
-    def compute(self, band: _Band, outputs: Span, turn: Span) -> None:
-        p = self.p
-        if p.share.slab == p.depth:
-            self._add_slab(band, outputs, turn, 0, 0)
-            return
-        with self.k.loop(0, p.depth, p.share.slab) as first_input:
-            staged = least(first_input, p.depth - p.share.slab)  # a short last slab is staged as a whole one
-            self.stage(band, staged)
-            self._add_slab(band, outputs, turn, first_input, first_input - staged)
-
-    def _add_slab(self, band: _Band, outputs: Span, turn: Span, first_input: Int, skipped: Int) -> None:
+    def add_slab(self, band: _Band, outputs: Span, turn: Span, first_input: Val, skipped: Int) -> None:
         """The slab's first channels are `skipped` if the slab before has added them."""
-        k, p, block = self.k, self.p, self.p.tile.outputs
-        weighs, padded_outputs = p.combine == "weigh", parts(p.outputs, block) * block
-        with flushing_denormals(k, weighs), k.loop(p.share.groups) as group, k.loop(0, outputs.size, block) as output:
-            planes = self.planes + (group * (p.share.slab * self.channel_floats) + turn.start)
-            weights = None
-            if weighs:
-                first_row = (band.first_group + group) * padded_outputs + outputs.start + output
-                weights = self.e.buffer(WEIGHTS, F32) + (
-                    first_row * (p.depth * p.taps) + first_input * (p.taps * block)
-                )
-            terms = _Terms(planes, self.distances + skipped * p.taps, (p.share.slab - skipped) * p.taps, weights)
-            channel = group * p.share.outputs + output
-            sums = _Sums(self.sums + channel * p.sums_plane, p.sums_plane, resumes=first_input > 0)
-            _sweep(k, (p.combine, p.tile), turn.size, terms, sums, self._results_ahead(band, outputs, turn, channel))
+        k, layer, taps = self.k, self.layer, self.taps
+        results = self._results_ahead(band, outputs, turn)
+        with (
+            flushing_denormals(k, layer.weights is not None),
+            k.loop(layer.share_groups) as group,
+            k.loop(0, outputs.size, layer.block) as output,
+        ):
+            planes = self.planes + (group * (layer.slab * self.channel_floats) + turn.start)
+            first_row = (band.first_group + group) * layer.padded_outputs + outputs.start + output
+            weights = layer.weights and layer.weights + (first_row * layer.depth + first_input * layer.block) * taps
+            terms = _Terms(planes, self.distances + skipped * taps, (layer.slab - skipped) * taps, weights)
+            channel = group * layer.share_outputs + output
+            sums = _Sums(self.sums + channel * layer.sums_plane, layer.sums_plane, resumes=first_input > 0)
+            own_results = results._replace(start=results.start + channel * results.apart)
+            self.call.run(layer.sweep, turn.size, terms, sums, own_results)
 
-    def _results_ahead(self, band: _Band, outputs: Span, turn: Span, channel: Val) -> _Results:
-        e, p = self.e, self.p
-        first_channel = band.first_group * p.outputs + outputs.start
-        row, column = digits(turn.start, [0, self.pitch])
-        place = band.slice, band.rows.start + row, band.columns.start + column
-        size = self.kernel.store.value.dtype.itemsize
-        if p.channels_last:  # the turn's results are one stretch of memory, of which each channel fetches a part
-            coordinates, apart = (band.sample, *place, first_channel), turn.size * size
+    def _results_ahead(self, band: _Band, outputs: Span, turn: Span) -> _Results:
+        """For the share's first channel."""
+        layer, strides = self.layer, self.layer.result_strides
+        first_channel = band.first_group * layer.outputs + outputs.start
+        if layer.channels_last:  # the turn's results are one stretch of memory, of which each channel fetches a part
+            row, column = digits(turn.start, [0, self.pitch])
+            place = band.sample, band.slice, band.rows.start + row, band.columns.start + column, first_channel
+            apart = turn.size * strides[-1]
         else:
-            coordinates, apart = (band.sample, first_channel, *place), e.dim(count_of(p.axes[1:])) * size
-        with e.scope(dict(zip(self.kernel.coordinates, coordinates, strict=True))):
-            return _Results(e.element_address(self.kernel.store).of(U8) + channel * apart, apart)
+            place, apart = (band.sample, first_channel, band.slice, band.rows.start, band.columns.start), strides[1]
+        offset = sum((at * stride for at, stride in zip(place, strides, strict=True)), layer.result_offset)
+        return _Results(layer.result + offset, apart)
 
     def finish_channels_first(self, band: _Band, outputs: Span) -> None:
-        k, p = self.k, self.p
-        first_channel = band.first_group * p.outputs + outputs.start
-        with k.loop(p.share.groups * outputs.size) as channel, k.loop(band.rows.size) as row:
-            place = band.sample, first_channel + channel, band.slice, band.rows.start + row
-            totals = self.sums + (channel * p.plane + row * self.pitch)
-            finish_row(self.e, self.kernel, place, band.columns, totals, p.lanes)
+        layer = self.layer
+        first_channel = band.first_group * layer.outputs + outputs.start
+        with self.k.loop(layer.share_groups * outputs.size) as channel:
+            others = band.sample, first_channel + channel, band.slice
+            block = Block(band.rows.start, band.rows.size, band.columns, others)
+            layer.epilogue.finish(block, self.sums + channel * layer.plane, self.pitch)
 
     def finish_channels_last(self, band: _Band, outputs: Span, turn: Span) -> None:
-        """Transposes one vector's worth of pixels at a time, so that each has its channels side by side."""
-        k, p, lanes, pitch = self.k, self.p, self.p.lanes, self.pitch
-        start, count = band.first_group * p.outputs + outputs.start, p.share.groups * outputs.size
-        padded = -(-p.share.groups * p.share.outputs // lanes) * lanes
-        transposed = k.stack(F32, lanes * padded)
-        has_all_channels = isinstance(count, int) and isinstance(start, int)
-        is_aligned = (p.groups == 1 or p.outputs % lanes == 0) and p.share.outputs % lanes == 0
-        grain = lanes if has_all_channels or is_aligned else 1
+        """Transposes some pixels at a time, so that each has its channels side by side."""
+        k, layer, pitch = self.k, self.layer, self.pitch
+        start, count = band.first_group * layer.outputs + outputs.start, layer.share_groups * outputs.size
         with k.loop(quotient(turn.start, pitch), parts(turn.stop, pitch)) as row:
             # A turn begins and ends anywhere in a row, and the places past the row's width hold nothing of use.
             real = Span(most(turn.start - row * pitch, 0), least(turn.stop - row * pitch, band.columns.size))
-            with each_stretch(k, real, lanes) as pixels:
+            with each_stretch(k, real, layer.pixels_transposed) as pixels:
                 sums = self.sums + (row * pitch + pixels.start - turn.start)
-                transpose(k, sums, p.sums_plane, count, lanes, transposed, padded)
-                with k.loop(pixels.size) as pixel:
-                    place = band.sample, band.slice, band.rows.start + row, band.columns.start + pixels.start + pixel
-                    finish_row(
-                        self.e, self.kernel, place, Span(start, start + count), transposed + pixel * padded, grain
-                    )
+                transpose(k, sums, layer.sums_plane, count, pixels.size, self.transposed, layer.padded_channels)
+                others = band.sample, band.slice, band.rows.start + row
+                block = Block(band.columns.start + pixels.start, pixels.size, Span(start, start + count), others)
+                layer.epilogue.finish(block, self.transposed, layer.padded_channels)
 
 
 class _Terms(NamedTuple):

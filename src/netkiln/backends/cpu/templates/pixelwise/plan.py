@@ -7,6 +7,7 @@ into the planes, so all of a band's rows are computed as one long run of vectors
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -26,7 +27,11 @@ from netkiln.plan.windows import Axis, Sliding, count_of, merge_axes, window_axe
 SOURCE, WEIGHTS = range(2)
 """The template's inputs. Only a convolution has weights, which are [groups, blocks, terms, outputs]."""
 
+PLANE_WORDS = 7
+"""In the record that says where a plane's elements are in the source."""
+
 _LINE_FLOATS = 16
+_TRANSPOSED_FLOATS = 1024
 _LARGEST_PLANE = 3072
 """In floats. With one channel, a plane and its sums then fit L1 together."""
 _SUMS_FLOATS = 12 << 10
@@ -149,8 +154,23 @@ class Pixelwise(Template, abstract=True):
         return (self.share.groups * self.share.outputs + self.tile.outputs) * self.sums_plane
 
     @property
+    def padded_channels(self) -> int:
+        """Those of a share, in whole vectors."""
+        return math.ceil(self.share.groups * self.share.outputs / self.lanes) * self.lanes
+
+    @property
+    def pixels_transposed(self) -> int:
+        """How many pixels' sums are transposed at once, for the epilogue of a channels-last result."""
+        return max(_TRANSPOSED_FLOATS // (self.padded_channels * self.lanes), 1) * self.lanes
+
+    @property
+    def transposed_floats(self) -> int:
+        return self.pixels_transposed * self.padded_channels if self.channels_last else 0
+
+    @property
     def scratch_bytes(self) -> int:
-        return 4 * (self.stage_floats + self.sums_floats + self.share.slab * self.taps)
+        floats = self.stage_floats + self.sums_floats + self.transposed_floats
+        return 4 * (floats + self.share.slab * self.taps) + 8 * PLANE_WORDS * self.planes_per_channel
 
     @property
     def flops(self) -> Dim:
@@ -240,6 +260,7 @@ def _planes_per_channel(axes: Sequence[Axis]) -> int:
     return slices.taps * phases_of(rows) * phases_of(columns)
 
 
+@functools.lru_cache(256)
 def _choose_tile(target: Target, outputs: int, pixels: int) -> PixelTile:
     def fits(tile: PixelTile) -> bool:  # beside the sums lie all of the fewer operands, and one of the others
         return tile.outputs * tile.vectors + min(tile) + 1 <= target.registers

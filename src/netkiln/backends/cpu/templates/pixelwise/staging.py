@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from netkiln.backends.cpu.llvm.emit import Function
 from netkiln.backends.cpu.llvm.sharing import subroutine
-from netkiln.backends.cpu.llvm.values import F32, Int, Ptr, Val, least, load_transposed, spaced
-from netkiln.plan.loops import SHORT_STRIDE
+from netkiln.backends.cpu.llvm.values import Int, Ptr, Val, least, load_transposed, spaced
 
 
 class Source(NamedTuple):
@@ -38,21 +37,11 @@ class Planes(NamedTuple):
     size: Int
 
 
-def stage(k: Function, source: Source, planes: Planes, channels: int, fill: float, is_channels_last: bool) -> None:
-    padding, distance = k.const(fill, F32), source.column_stride
-    if is_channels_last:
-        _stage_channels_last(k, channels, source, planes, padding)
-    else:
-        is_near = isinstance(distance, int) and 0 < distance <= SHORT_STRIDE
-        _stage_channels_first(
-            k, distance if isinstance(distance, int) and is_near else None, source, planes, channels, padding
-        )
-
-
 @subroutine
-def _stage_channels_first(
-    k: Function, short_stride: int | None, source: Source, planes: Planes, channels: Int, padding: Val
+def stage_channels_first(
+    k: Function, short_stride: int, source: Source, planes: Planes, channels: Int, padding: Val
 ) -> None:
+    """`short_stride` is that of the columns, or 0 if it is too long for whole vectors to be loaded and shuffled."""
     source = source._replace(column_stride=short_stride or source.column_stride)
     with k.loop(channels) as channel:
         plane, image = planes.start + channel * planes.stride, source.start + channel * source.channel_stride
@@ -66,7 +55,7 @@ def _stage_channels_first(
 
 
 @subroutine
-def _stage_channels_last(k: Function, channels: int, source: Source, planes: Planes, padding: Val) -> None:
+def stage_channels_last(k: Function, channels: int, source: Source, planes: Planes, _: Int, padding: Val) -> None:
     def copy(row: Val, place: Val) -> None:
         pixels = source.start + row * source.row_stride
         transpose(k, pixels, source.column_stride, source.columns, channels, planes.start + place, planes.stride)
@@ -109,10 +98,14 @@ def _copy_row(k: Function, row: Ptr, source: Source, destination: Ptr) -> None:
                 destination[at] = row[at * distance]
 
 
-def transpose(k: Function, source: Ptr, stride: Int, rows: Int, columns: int, destination: Ptr, apart: Int) -> None:
-    """Write each column of the source as a row. Those are `apart` floats apart, and are written in whole vectors."""
+def transpose(k: Function, source: Ptr, stride: Int, rows: Int, columns: Int, destination: Ptr, apart: Int) -> None:
+    """Write each column of the source as a row. Those are `apart` floats apart, and are written in whole vectors.
+
+    If only the run knows the number of columns, they are rounded up to whole vectors.
+    """
     lanes = k.target.lanes
-    whole = columns - columns % lanes
+    rest = columns % lanes if isinstance(columns, int) else 0
+    whole = columns - rest
 
     def square(places: list[Ptr], first_row: Val, column: Int, width: int) -> None:
         for at, vector in enumerate(load_transposed([place + column for place in places], width)):
@@ -120,8 +113,8 @@ def transpose(k: Function, source: Ptr, stride: Int, rows: Int, columns: int, de
 
     with k.loop(0, rows, lanes) as first_row:
         places = [source + least(first_row + row, rows - 1) * stride for row in range(lanes)]
-        if whole:
+        if isinstance(whole, Val) or whole:
             with k.loop(0, whole, lanes) as column:
                 square(places, first_row, column, lanes)
-        if whole < columns:
-            square(places, first_row, whole, columns - whole)
+        if rest:
+            square(places, first_row, whole, rest)

@@ -30,9 +30,9 @@ from netkiln.backends.cpu.llvm.values import (
 from netkiln.backends.cpu.micro.coded import FEW_ROWS, FloatsByCodes
 from netkiln.backends.cpu.micro.decoding import Coded, decode_slab, decoded_slab_bytes
 from netkiln.backends.cpu.micro.floats import FLOATS
-from netkiln.backends.cpu.micro.multiply import SHORT_TAP, Ahead, Panels, Rows, Sums, multiply_tile
+from netkiln.backends.cpu.micro.multiply import Ahead, Panels, Rows, Sums, form_number, forms_by_height, multiply
 from netkiln.backends.cpu.micro.tile import MAX_ROWS, Tile
-from netkiln.backends.cpu.templates.calls import Call
+from netkiln.backends.cpu.templates.calls import Call, Passed
 from netkiln.backends.cpu.templates.epilogue import Block, Epilogue, pass_epilogue
 from netkiln.backends.cpu.templates.product.plan import MOST_BLOCK_ROWS, PADDING, PALETTE, PANELS, SOURCE, Product
 from netkiln.backends.cpu.templates.rows import Walk, fill_table, first_taps, first_taps_of_tile, pass_axis
@@ -69,13 +69,17 @@ class _Layer(NamedTuple):
     slab_taps: Int
     slab_steps: Int
     decodes: Int
+    multiply: Passed
+    multiply_decoded: Passed | None
     epilogue: Epilogue
 
 
 def emit_product(call: Call, kernel: Scheduled, p: Product) -> None:
     tile, element = p.tile, scalar.storage_type(p.tile.micro.left)
     has_palette = isinstance(tile.micro, Coded) and tile.micro.span
-    is_short = isinstance(p.steps, int) and p.steps <= SHORT_TAP and p.slab[1] == p.steps
+    most_rows, step_bytes = ir.dims.high(kernel.work.rows.extent), tile.micro.group * element.bits // 8
+    forms = forms_by_height(tile, p.steps if p.slab[1] == p.steps else None, step_bytes, most_rows)
+    decoded_forms = [] if p.decodes == 0 else forms_by_height(tile._replace(micro=FLOATS), None, 4, most_rows)
     layer = _Layer(
         tile=tile,
         groups_last=p.groups_last and bool(p.groups),
@@ -92,11 +96,13 @@ def emit_product(call: Call, kernel: Scheduled, p: Product) -> None:
         columns=call.word(p.columns),
         panels=call.word(p.panels),
         taps=call.word(p.taps),
-        steps=int(p.steps) if is_short else call.word(p.steps),
+        steps=call.word(p.steps),
         sheaf=1 if tile.header_bytes else call.word(p.sheaf),
         slab_taps=call.word(p.slab[0]),
         slab_steps=call.word(p.slab[1]),
         decodes=call.dim(p.decodes),
+        multiply=call.pass_subroutine(multiply, *forms),
+        multiply_decoded=call.pass_subroutine(multiply, *decoded_forms) if decoded_forms else None,
         epilogue=pass_epilogue(call, kernel, 0 if p.groups_last else 1, tile.columns, fetch_level=1),
     )
     call.continue_with(_multiply_region, layer)
@@ -153,7 +159,7 @@ class _BlockBySheaf:
 
     def __init__(self, call: Call, layer: _Layer, group: Int, block: Span, sheaf: Span) -> None:
         self.k, self.layer, self.tile, self.group, self.block = call.k, layer, layer.tile, group, block
-        tile = layer.tile
+        self.call, tile = call, layer.tile
         self.source = layer.source + layer.offset
         for axis, position in zip(layer.groups, first_taps(layer.groups, group), strict=True):
             self.source += position * axis.stride
@@ -184,8 +190,7 @@ class _BlockBySheaf:
             each_stretch(k, Span(0, layer.taps), layer.slab_taps) as taps,
             k.loop(0, all_steps, layer.slab_steps) as at,
         ):
-            is_short = isinstance(layer.steps, int)
-            steps = Span(0, layer.steps) if is_short else Span(at, least(at + layer.slab_steps, layer.steps))
+            steps = Span(at, least(at + layer.slab_steps, layer.steps))
             is_first = (k.int(taps.start) == 0) & (at == 0)
             is_last = (k.int(taps.stop) == layer.taps) & (at + layer.slab_steps >= all_steps)
             weights = self.weights + (taps.start * self.tap_bytes + steps.start * tile.step_bytes)
@@ -230,7 +235,7 @@ class _BlockBySheaf:
             if decodes:
                 self._multiply_decoded(slab, tile_rows, rows, sums, ahead)
             else:
-                multiply_tile(k, tile, rows, panels, sums, ahead)
+                self.call.run(layer.multiply, rows, panels, sums, ahead, nth=form_number(k, tile, rows.height))
 
     def _rows(self, slab: _Slab, tile_rows: Span) -> Rows:
         """Lists the addresses of a tile's rows."""
@@ -263,4 +268,6 @@ class _BlockBySheaf:
             decode_slab(k, self.tile, slab.weights, rows.taps, rows.steps, self.layer.palette, self.decoded)
         rows = rows._replace(height=tile_rows.size, steps=rows.steps * group, step_bytes=4)
         ahead = ahead._replace(bytes_per_step=parts(ahead.bytes_per_step, group))
-        multiply_tile(k, self.tile._replace(micro=FLOATS), rows, Panels(self.decoded), sums, ahead)
+        passed, nth = self.layer.multiply_decoded, form_number(k, self.tile, rows.height)
+        assert passed is not None
+        self.call.run(passed, rows, Panels(self.decoded), sums, ahead, nth=nth)

@@ -12,9 +12,9 @@ from netkiln.backends.cpu.llvm.emit import Function
 from netkiln.backends.cpu.llvm.sharing import subroutine
 from netkiln.backends.cpu.llvm.spans import Span, digits, each_piece, each_stretch
 from netkiln.backends.cpu.llvm.values import ADDRESS, F32, I64, LINE, U8, Int, Ptr, Val, least, parts, select
-from netkiln.backends.cpu.micro.multiply import Ahead, Panels, Rows, Sums, multiply_tile
+from netkiln.backends.cpu.micro.multiply import Ahead, Panels, Rows, Sums, form_number, forms_by_height, multiply
 from netkiln.backends.cpu.micro.tile import MAX_ROWS, Tile
-from netkiln.backends.cpu.templates.calls import Call
+from netkiln.backends.cpu.templates.calls import Call, Passed
 from netkiln.backends.cpu.templates.epilogue import Block, Epilogue, pass_epilogue
 from netkiln.backends.cpu.templates.rows import Walk, fill_table, pass_axis
 from netkiln.backends.cpu.templates.winograd.plan import PADDING, PANELS, SOURCE, Winograd, product_plane
@@ -30,7 +30,6 @@ class _Layer(NamedTuple):
 
     tile: Tile
     transforms: tuple[Transform, ...]
-    is_masked: bool
     source: Ptr
     offset: Int
     padding: Ptr
@@ -42,6 +41,8 @@ class _Layer(NamedTuple):
     row_floats: Int
     input_plane: Int
     block_tiles: Int
+    transform_in: Passed
+    multiply: Passed
     epilogue: Epilogue
 
 
@@ -54,7 +55,6 @@ def emit_winograd(call: Call, kernel: Scheduled, p: Winograd) -> None:
     layer = _Layer(
         tile=p.tile,
         transforms=p.transforms,
-        is_masked=p.depth % p.tile.lanes != 0,
         source=call.buffer(SOURCE, F32),
         offset=call.word(p.offset),
         padding=call.buffer(PADDING, F32),
@@ -66,6 +66,8 @@ def emit_winograd(call: Call, kernel: Scheduled, p: Winograd) -> None:
         row_floats=call.word(p.row_floats),
         input_plane=call.word(p.input_plane),
         block_tiles=call.word(p.block_tiles),
+        transform_in=call.pass_subroutine(_transform_in, (p.transforms, p.depth % p.tile.lanes != 0)),
+        multiply=call.pass_subroutine(multiply, *forms_by_height(p.tile, None, 4, math.inf)),
         epilogue=pass_epilogue(call, kernel, len(axes) - 1, p.tile.columns, 2 if len(p.transforms) == 1 else None),
     )
     call.continue_with(_convolve_region, layer)
@@ -89,7 +91,7 @@ class _Stages:
     """Scratch has a plane of inputs for each point, and then one of products. A patch is a row in each."""
 
     def __init__(self, call: Call, layer: _Layer) -> None:
-        self.k, self.layer, self.tile = call.k, layer, layer.tile
+        self.call, self.k, self.layer, self.tile = call, call.k, layer, layer.tile
         self.points = math.prod(transform.length for transform in layer.transforms)
         self.inputs = call.scratch.of(F32)
         self.products = self.inputs + self.points * layer.input_plane
@@ -116,7 +118,7 @@ class _Stages:
         starts = [axis.first_tap(at) for axis, at in zip(layer.axes, self._corner(patch), strict=True)]
         fill_table(self.table, layer.axes, starts, layer.source + layer.offset, layer.padding)
         row = self.inputs + (patch - block.start) * layer.row_floats
-        _transform_in(self.k, (layer.transforms, layer.is_masked), self.table, layer.depth, row, layer.input_plane)
+        self.call.run(layer.transform_in, self.table, layer.depth, row, layer.input_plane)
 
     def multiply(self, block: Span, panel: Val) -> None:
         k, layer, tile = self.k, self.layer, self.tile
@@ -135,7 +137,7 @@ class _Stages:
                 rows = Rows(least(block.size - row, tile.rows), self.table, 1, layer.depth, step_bytes=4)
                 sums = Sums(self.products + (point * product_plane(tile) + row * tile.columns), tile.columns)
                 ahead = Ahead(weights + (tap_bytes + nth * layer.depth * fetched_per_step), fetched_per_step)
-                multiply_tile(k, tile, rows, Panels(weights), sums, ahead)
+                self.call.run(layer.multiply, rows, Panels(weights), sums, ahead, nth=form_number(k, tile, rows.height))
 
     def transform_out(self, block: Span, turn: Span, patch: Val) -> None:
         products = self.products + (patch - block.start) * self.tile.columns
