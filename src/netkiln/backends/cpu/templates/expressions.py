@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -47,6 +48,13 @@ class Evaluator(Call):
         self._passed_literals: dict[terms.Literal, Val] = {}
         self._origins: dict[int, tuple[ir.Dim, Val]] = {}
         """For each slot, the offset of its first access, and the address there."""
+
+    def on_arrays(self, arrays: Sequence[Ptr]) -> Evaluator:
+        """An evaluator in the same function whose slots are these arrays, which need not be known at its entry."""
+        other = copy.copy(self)
+        other.addresses = {slot: array.address for slot, array in enumerate(arrays)}
+        other._origins = {slot: (0, address) for slot, address in other.addresses.items()}
+        return other
 
     @contextmanager
     def scope(self, values: dict[Any, Any] | None = None) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -95,10 +94,10 @@ class _Unit:
 
     def _evaluate(self, terms: Sequence[Scalar], places: Sequence[Ptr], t: Val, sequence: Int, offset: Int) -> None:
         """Store the cell's expressions for one row. The places are padded, so they take whole vectors."""
-        p, cell = self.p, copy.copy(self.e)
+        p = self.p
         sums = self.sums + (t * self.batch + sequence) * (p.gates * p.size)
         slots = [sums, *(array + offset for array in (*self.states, *self.products)), *self.extras]
-        cell.addresses = {slot: array.address for slot, array in enumerate(slots)}
+        cell = self.e.on_arrays(slots)
         for _ in cell.vector_loop(p.cell.unit, 0, p.size, is_aligned=True):
             vectors = [cell.value(term).splat(cell.width) for term in terms]  # all read the old states
             for place, vector in zip(places, vectors, strict=True):
