@@ -96,7 +96,7 @@ def test_inspect_counts_parameters_and_flops():
         "graph": "mat_mul",
         "primitives": "contract",
         "kernels": "project",
-        "assembly": "kernel0",
+        "assembly": "netkiln_kernel",
     }.items():
         assert text in command("inspect", model, "--show", stage).replace(" @ ", "mat_mul")
 
