@@ -24,6 +24,8 @@ class LaunchMaker:
     def __init__(self, fusion: Fusion, joins: Joins, has_regions: bool) -> None:
         """`has_regions` says whether the device's kernels compute regions, as `regions.py` describes them."""
         self._fusion, self._joins, self._has_regions = fusion, joins, has_regions
+        self._kernels: dict[Kernel, Kernel] = {}
+        """Equal kernels are one object, which then works out its `work` and `needs` only once."""
 
     def nodes_for(self, node: Node) -> list[Node]:
         """The nodes of the planned graph that give this node's output, which is a stored one."""
@@ -65,7 +67,7 @@ class LaunchMaker:
             tracer.given[template_node.output] = element
             element = tracer.compute(output, unflatten(flat_index(coordinates), output.shape))
         buffer, index = tracer.locate(output, flat_index(coordinates))
-        return _launch(Scheduled(moved, coordinates, Store(len(operands), index, element)), tracer, [buffer], last)
+        return self._launch(Scheduled(moved, coordinates, Store(len(operands), index, element)), tracer, [buffer], last)
 
     def _generic(self, node: Node) -> list[Node]:
         value, tracer = node.output, self._tracer([node.output])
@@ -74,14 +76,14 @@ class LaunchMaker:
         buffer, index = tracer.locate(value, flat_index(variables))
         kernel = loop_kernel(variables, Store(0, index, element))
         if not self._has_regions:
-            return [_launch(kernel, tracer, [buffer], node)]
+            return [self._launch(kernel, tracer, [buffer], node)]
 
         def new_buffer(dtype: ir.DType, size: Dim) -> int:
             return tracer.slot(Value(ir.TensorType(dtype, (size,)), value.builder))
 
         stages = with_partial_reductions(kernel, new_buffer)
         # Every stage has the final result in its first slot, so every stage lists that among its outputs.
-        return [_launch(stage, tracer, [buffer, tracer.buffers[stage.store.slot]], node) for stage in stages]
+        return [self._launch(stage, tracer, [buffer, tracer.buffers[stage.store.slot]], node) for stage in stages]
 
     def _concat(self, node: Node, axis: int) -> list[Node]:
         """A copy of each part that its own kernel has not put there."""
@@ -102,7 +104,7 @@ class LaunchMaker:
         element = tracer.read(source, indices)
         buffer, index = tracer.locate(node.output, flatten(shifted, node.output.shape))
         kernel: Loops = loop_kernel(variables, Store(0, index, element))
-        return [_launch(kernel, tracer, [buffer], node)]
+        return [self._launch(kernel, tracer, [buffer], node)]
 
     def _scatter(self, node: Node, op: ir.Scatter) -> list[Node]:
         _, positions, updates = node.operands
@@ -115,17 +117,17 @@ class LaunchMaker:
         element = tracer.read(updates, unflatten(flat_index((row, column)), updates.shape))
         if op.combiner != "set":
             element = terms.Apply(dtype, ir.combining_map(op.combiner, dtype), (terms.Load(dtype, 0, index), element))
-        return [_launch(Updates(row, column, Store(0, index, element)), tracer, [output], node)]
+        return [self._launch(Updates(row, column, Store(0, index, element)), tracer, [output], node)]
 
     def _lines(self, node: Node, op: ir.Prefix | ir.Sort) -> Node:
         source, outputs = node.operands[0], [node.output]
         if isinstance(op, ir.Sort):
             outputs.append(Value(node.output.type, node.output.builder))  # a merge sort needs as much room again
         kernel = LineKernel(op, source.dtype, ir.dims.product(source.shape[:-1]), source.shape[-1])
-        return _launch(kernel, self._tracer([source, *outputs]), outputs, node)
+        return self._launch(kernel, self._tracer([source, *outputs]), outputs, node)
 
-
-def _launch(kernel: Kernel, tracer: Tracer, written: Collection[Value], last: Node) -> Node:
-    buffers = tracer.buffers[: kernel.slot_count] if isinstance(kernel, StoringKernel) else tracer.buffers
-    origins = [node.origin for node in (*tracer.nodes, last) if node.origin]
-    return launch_node(kernel, buffers, written, origins, (node.origin for node in tracer.checks))
+    def _launch(self, kernel: Kernel, tracer: Tracer, written: Collection[Value], last: Node) -> Node:
+        kernel = self._kernels.setdefault(kernel, kernel)
+        buffers = tracer.buffers[: kernel.slot_count] if isinstance(kernel, StoringKernel) else tracer.buffers
+        origins = [node.origin for node in (*tracer.nodes, last) if node.origin]
+        return launch_node(kernel, buffers, written, origins, (node.origin for node in tracer.checks))

@@ -142,6 +142,8 @@ def _source(value: Value) -> Value:
 
 def _in_source_layout(operand: Value, order: Order) -> Value:
     """An operand as it would be before a transpose by `order`. One that was transposed so loses its transpose."""
+    if _order_of(operand) == order:
+        return _source(operand)
     if operand.size == 1 and operand.rank <= 1:
         return operand
     full_rank = operand.reshape(*(1,) * (len(order) - operand.rank), *operand.shape)

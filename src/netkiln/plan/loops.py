@@ -22,6 +22,7 @@ from netkiln.plan.terms import (
     Store,
     Term,
     Var,
+    remembered,
     substitute,
 )
 from netkiln.plan.windows import Axis
@@ -194,7 +195,8 @@ def loads_along(store: Store, across: Var, last: Var) -> list[Load]:
     return list(found)
 
 
-def loop_kernel(variables: Sequence[Var], store: Store) -> Loops:
+@remembered
+def loop_kernel(variables: tuple[Var, ...], store: Store) -> Loops:
     """The kernel that makes the store for every position of these loops."""
     nest = tuple(var for var in variables if var.extent != 1)
     while change := _split(store) or _merge(nest, store):

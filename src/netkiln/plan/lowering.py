@@ -31,7 +31,7 @@ def _lower_node(node: Node, claim: Claim, sinker: TransposeSinker, concats: Grow
         return hoist_packing(node)
     if change := op.changes_type(node.inputs, node.compute):
         return _widened(node, *change)
-    has_elements = bool(node.outputs) and all(value.size != 0 for value in (*node.operands, *node.outputs))
+    has_elements = bool(node.outputs) and all(0 not in value.shape for value in (*node.operands, *node.outputs))
     if has_elements and (claimed := claim(node)) is not None:
         return [claimed] if isinstance(claimed, Value) else claimed
     if op.expand is not None:

@@ -77,7 +77,8 @@ def needs_of_store(store: Store, counters: Sequence[tuple[Var, Axis]]) -> list[N
     return needs
 
 
-def equal_parts(axes: Sequence[Axis], size: Dim) -> tuple[Dim, Axis | None]:
+@terms.remembered
+def equal_parts(axes: tuple[Axis, ...], size: Dim) -> tuple[Dim, Axis | None]:
     """Into how many equal parts a need divides a buffer, such that each run of rows stays within its own part.
 
     Also gives the axis along which a window then slides through each whole part, if there is one.

@@ -5,10 +5,9 @@ Terms are interned, so equal kernels compare equal at once however much their pa
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 from weakref import WeakValueDictionary
 
 from netkiln import ir
@@ -18,6 +17,8 @@ from netkiln.ir.records import make_record
 
 _T = TypeVar("_T", bound="Term")
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+remembered = functools.lru_cache(maxsize=4096)
+"""For pure functions of terms and dims. A model repeats its layers, and would repeat their algebra."""
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -28,12 +29,14 @@ class _Interning(type):
 
 
 class Term(metaclass=_Interning):
+    __match_args__: ClassVar[tuple[str, ...]]
+
     def __init_subclass__(cls) -> None:
         make_record(cls, eq=False, at_once=False)
 
     @functools.cached_property
     def fields(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+        return tuple(getattr(self, name) for name in self.__match_args__)
 
     @functools.cached_property
     def parts(self) -> tuple[Term, ...]:
@@ -49,15 +52,19 @@ class Term(metaclass=_Interning):
         is_checked = isinstance(self, Lookup) and self.check != UNCHECKED
         return is_checked or any(part.can_fail for part in self.parts)
 
-    def walk(self) -> list[Term]:
+    def walk(self) -> Sequence[Term]:
         """Itself and all its parts, each once."""
+        return self, *self._descendants
+
+    @functools.cached_property
+    def _descendants(self) -> tuple[Term, ...]:
         found: dict[Term, None] = {}
-        pending: list[Term] = [self]
+        pending = list(self.parts)
         while pending:
             if (term := pending.pop()) not in found:
                 found[term] = None
                 pending += term.parts
-        return list(found)
+        return tuple(found)
 
     def dims(self) -> list[ir.Expr]:
         return [leaf for term in self.walk() for leaf in _leaves(term.fields) if isinstance(leaf, ir.Expr)]
@@ -168,9 +175,11 @@ class Index(Term):
     def __add__(self, other: Index | Dim) -> Index:
         if isinstance(other, Index):
             return Index.sum(self.items + other.items, self.offset + other.offset)
-        return Index(self.items, self.offset + other)
+        return self if other == 0 else Index(self.items, self.offset + other)
 
     def __mul__(self, factor: Dim) -> Index:
+        if factor == 1:
+            return self
         return Index(tuple((atom, own * factor) for atom, own in self.items if factor != 0), self.offset * factor)
 
     @functools.cached_property
@@ -211,6 +220,11 @@ ZERO = Index((), 0)
 
 
 def flatten(indices: Sequence[Index], shape: Sequence[Dim]) -> Index:
+    return _flatten(tuple(indices), tuple(shape))
+
+
+@remembered
+def _flatten(indices: tuple[Index, ...], shape: ir.Shape) -> Index:
     flat = ZERO
     for index, size in zip(indices, shape, strict=True):
         flat = flat * size + index
@@ -222,7 +236,8 @@ def flat_index(variables: Sequence[Var]) -> Index:
     return flatten([var.index for var in variables], [var.extent for var in variables])
 
 
-def unflatten(flat: Index, shape: Sequence[Dim]) -> tuple[Index, ...]:
+@remembered
+def unflatten(flat: Index, shape: ir.Shape) -> tuple[Index, ...]:
     indices = []
     for axis in reversed(range(len(shape))):
         is_first = all(size == 1 for size in shape[:axis])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from netkiln import ir
 from netkiln.ir import Dim, Value, dims
-from netkiln.plan.terms import ZERO, Index, Var, flatten, unflatten
+from netkiln.plan.terms import ZERO, Index, Var, flatten, remembered, unflatten
 
 Indices = tuple[Index, ...]
 VIEWS = (ir.Reshape, ir.Transpose, ir.Slice, ir.Broadcast, ir.Window)
@@ -22,7 +23,8 @@ def is_alias(node: ir.Node) -> bool:
     return isinstance(node.op, ir.Reshape)
 
 
-def axis_groups(old: ir.Shape, new: ir.Shape) -> list[tuple[range, range]]:
+@remembered
+def axis_groups(old: ir.Shape, new: ir.Shape) -> Sequence[tuple[range, range]]:
     """The shortest runs of axes that a reshape turns into each other."""
     groups, i, j = [], 0, 0
     while i < len(old) and j < len(new):
@@ -47,26 +49,29 @@ def broadcast_indices(indices: Indices, shape: ir.Shape, source: ir.Shape) -> In
 
 def source_indices(node: ir.Node, indices: Indices) -> Indices:
     """Where one of the `VIEWS` finds an element."""
-    source, shape = node.operands[0], node.output.shape
-    match node.op:
+    return _source_indices(node.op, node.operands[0].shape, node.output.shape, indices)
+
+
+@remembered
+def _source_indices(view: ir.Op, source: ir.Shape, shape: ir.Shape, indices: Indices) -> Indices:
+    match view:
         case ir.Reshape():
             return tuple(
                 index
-                for old, new in axis_groups(source.shape, shape)
+                for old, new in axis_groups(source, shape)
                 for index in unflatten(
-                    flatten([indices[axis] for axis in new], [shape[axis] for axis in new]),
-                    [source.shape[axis] for axis in old],
+                    flatten(indices[new.start : new.stop], shape[new.start : new.stop]), source[old.start : old.stop]
                 )
             )
         case ir.Transpose(order):
             return tuple(indices[order.index(axis)] for axis in range(len(order)))
         case ir.Slice() as op:
-            axis = source.axis(op.axis)
-            return replaced(indices, axis, indices[axis] * op.step + op.span(source.shape[axis])[0])
+            axis = op.axis % len(source)
+            return replaced(indices, axis, indices[axis] * op.step + op.span(source[axis])[0])
         case ir.Window() as op:
-            axis = source.axis(op.axis)
+            axis = op.axis % len(source)
             return replaced(indices[:-1], axis, indices[axis] * op.stride + indices[-1] * op.dilation)
-    return broadcast_indices(indices, shape, source.shape)
+    return broadcast_indices(indices, shape, source)
 
 
 def replaced(indices: Indices, axis: int, index: Index) -> Indices:
@@ -80,18 +85,29 @@ class Strided(NamedTuple):
     strides: tuple[Dim, ...]
 
 
+@remembered
+def _counters(shape: ir.Shape) -> tuple[tuple[Var, ...], Indices]:
+    variables = tuple(Var(number, size) for number, size in enumerate(shape))
+    return variables, tuple(var.index for var in variables)
+
+
+@remembered
+def _strides_of(flat: Index, variables: tuple[Var, ...]) -> tuple[Strided, bool]:
+    """How the index moves with each variable, and whether that tells all of it and never goes backwards."""
+    factors = dict(flat.items)
+    is_plain = all(isinstance(atom, Var) and dims.low(factor) >= 0 for atom, factor in flat.items)
+    return Strided(flat.offset, tuple(factors.get(var, 0) for var in variables)), is_plain
+
+
 def strided_view(value: Value, contiguous: int | None = -1) -> tuple[Value, Strided]:
     """The furthest source in which the value can be read in place, its axis `contiguous` having a stride of 1."""
-    variables = [Var(number, size) for number, size in enumerate(value.shape)]
-    indices = tuple(var.index for var in variables)
+    variables, indices = _counters(value.shape)
     found = None
     while True:
-        flat = flatten(indices, value.shape) if indices else ZERO
-        strides = tuple(dict(flat.items).get(var, 0) for var in variables)
-        is_plain = all(isinstance(atom, Var) and dims.low(factor) >= 0 for atom, factor in flat.items)
-        is_dense = contiguous is None or strides[contiguous] == 1 or variables[contiguous].extent == 1
+        view, is_plain = _strides_of(flatten(indices, value.shape) if indices else ZERO, variables)
+        is_dense = contiguous is None or view.strides[contiguous] == 1 or variables[contiguous].extent == 1
         if found is None or (is_plain and is_dense):
-            found = value, Strided(flat.offset, strides)
+            found = value, view
         if (node := value.node) is None or value.is_constant or not isinstance(node.op, VIEWS):
             return found
         value, indices = node.operands[0], source_indices(node, indices)

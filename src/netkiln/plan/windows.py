@@ -38,7 +38,7 @@ class Axis(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self == Axis(self.extent, self.stride)
+        return self[2:] == _NO_WINDOW
 
     @property
     def places(self) -> Dim | None:
@@ -53,6 +53,9 @@ class Axis(NamedTuple):
         """The same reads, when each position stands for a run of so many."""
         runs, span = dims.ceildiv(self.extent, count), (count - 1) * self.step + self.span
         return Axis(runs, self.stride, span, count * self.step, 1, self.before, self.places, is_padded=True)
+
+
+_NO_WINDOW = Axis(0, 0)[2:]
 
 
 def window_axes(op: Sliding, shape: Sequence[Dim], strides: Sequence[Dim], window: Sequence[int]) -> list[Axis]:

@@ -27,7 +27,7 @@ from netkiln.ir import Value, dims
 from netkiln.ops.convolution import Conv
 from netkiln.ops.quantization import IntegerConv
 from netkiln.ops.shapes import along
-from netkiln.plan.layout import Layout, layout_of
+from netkiln.plan.layout import Layout, in_stored_order, layout_of
 from netkiln.plan.views import strided_view
 from netkiln.plan.windows import Axis, merge_axes, weight_sizes, window_axes
 
@@ -72,7 +72,9 @@ def claim_conv(
         choices = [layer.by_product(), layer.across_channels(), layer.along_pixels()]
         choices += [layer.by_winograd(forced=False)] * (implementation is None)
         y = min(choices, key=lambda choice: choice.cost).build()
-    return y if y is None or bias is None else y + along(1, y.rank, bias)
+    if y is None or bias is None:
+        return y
+    return in_stored_order(lambda stored, axis: stored + along(axis, stored.rank, bias), y, 1)
 
 
 def claim_channel_mixing(op: ir.Contract, w: Value, x: Value, settings: Settings) -> Value | None:
