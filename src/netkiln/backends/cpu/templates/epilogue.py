@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from netkiln.backends.cpu.llvm import scalar
+from netkiln.backends.cpu.llvm.emit import Function
+from netkiln.backends.cpu.llvm.sharing import subroutine
 from netkiln.backends.cpu.llvm.spans import Span
 from netkiln.backends.cpu.llvm.values import ADDRESS, I32, I64, LINE, U8, Int, Ptr, Ty, Val
-from netkiln.backends.cpu.templates.calls import Argument, Call, Entry
+from netkiln.backends.cpu.templates.calls import Address, Argument, Call, Entry, Passed
 from netkiln.backends.cpu.templates.expressions import Evaluator
 from netkiln.plan.template import Scheduled
 from netkiln.plan.terms import Store, dense_accesses
@@ -38,7 +40,9 @@ class Block(NamedTuple):
 
 class Epilogue(NamedTuple):
     finisher: Val
-    fetcher: Val | None
+    fetcher: Passed | None
+    fetched: Ptr
+    """The fetcher's records."""
     arguments: Ptr
     scratch: Ptr
     can_fail: bool
@@ -53,11 +57,10 @@ class Epilogue(NamedTuple):
             with k.when(status != 0):
                 k.ret(status)
 
-    def prefetch(self, block: Block) -> None:
+    def prefetch(self, call: Call, block: Block) -> None:
         """Starts to fetch what `finish` will read and write, while the block's totals are still to be computed."""
         assert self.fetcher is not None
-        k = self.fetcher.k
-        k.call_void(self.fetcher, self.arguments.address, *map(k.int, block.words))
+        call.run(self.fetcher, self.fetched, block)
 
 
 def pass_epilogue(
@@ -69,9 +72,16 @@ def pass_epilogue(
     """
     own: list[Argument] = []
     finisher = call.address(_write_finisher(call, own, kernel, row_axis, grain))
-    fetcher = fetch_level and call.address(_write_fetcher(call, own, kernel, row_axis, fetch_level))
-    epilogue = Epilogue(finisher, fetcher, call.later_arguments(), call.scratch, kernel.store.can_fail)
-    call.arguments += own
+    records: list[Argument] = []
+    fetcher = None
+    if fetch_level is not None:
+        form, records = _describe_fetching(kernel, row_axis, fetch_level)
+        fetcher = call.pass_subroutine(_fetch, form)
+    own_count = call.word(len(own))  # the fetcher's records follow those
+    arguments = call.later_arguments()
+    with call.k.at_entry():
+        epilogue = Epilogue(finisher, fetcher, arguments + own_count, arguments, call.scratch, kernel.store.can_fail)
+    call.arguments += own + records
     return epilogue
 
 
@@ -98,20 +108,40 @@ def _write_finisher(call: Call, arguments: list[Argument], kernel: Scheduled, ro
     return e.finish("epilogue")
 
 
-def _write_fetcher(
-    call: Call, arguments: list[Argument], kernel: Scheduled, row_axis: int, level: Literal[1, 2]
-) -> Entry:
-    e = Evaluator(call.k.module.draft(None, ADDRESS, *_block_types(kernel)), arguments)
+class _Fetching(NamedTuple):
+    level: Literal[1, 2]
+    accesses: tuple[tuple[int, bool], ...]
+    """For each buffer, the bytes of an element, and whether it will be written."""
+
+
+def _describe_fetching(kernel: Scheduled, row_axis: int, level: Literal[1, 2]) -> tuple[_Fetching, list[Argument]]:
+    """With a record for each buffer: its address, an offset, and the strides of a block's rows and `others`."""
     *outer, column = kernel.coordinates
-    # What every row reads, such as a bias, is in cache already.
-    accesses = [x for x in dense_accesses(kernel.store, column) if not x.index.variables.isdisjoint(outer)]
-    with _each_row(e, kernel, row_axis) as (_, place, columns):
-        e.known.update(zip(kernel.coordinates, (*place, columns.start), strict=True))
-        for access in accesses:
-            first = e.element_address(access)
-            with e.k.loop(0, columns.size * (first.element.bits // 8), LINE) as offset:
-                (first.of(U8) + offset).prefetch(level, write=isinstance(access, Store))
-    return e.finish("fetch")
+    in_order = [outer[row_axis], *outer[:row_axis], *outer[row_axis + 1 :]]
+    accesses = []
+    records: list[Argument] = []
+    for access in dense_accesses(kernel.store, column):
+        if access.index.variables.isdisjoint(outer):
+            continue  # what every row reads, such as a bias, is in cache already
+        dtype = access.value.dtype if isinstance(access, Store) else access.dtype
+        accesses.append((scalar.storage_type(dtype).bits // 8, isinstance(access, Store)))
+        records += [Address(access.slot), access.index.offset, *(access.index.stride(var) or 0 for var in in_order)]
+    return _Fetching(level, tuple(accesses)), records
+
+
+@subroutine
+def _fetch(k: Function, form: _Fetching, records: Ptr, block: Block) -> None:
+    length, streams = len(block.others) + 3, []
+    for nth, (size, writes) in enumerate(form.accesses):
+        address, offset, row_stride, *strides = (records[nth * length + word] for word in range(length))
+        offset += block.row * row_stride + block.columns.start
+        for position, stride in zip(block.others, strides, strict=True):
+            offset += position * stride
+        streams.append((Ptr(address.to(ADDRESS), U8) + offset * size, block.step * row_stride * size, size, writes))
+    with k.loop(block.height) as row:
+        for start, row_bytes, size, writes in streams:
+            with k.loop(0, block.columns.size * size, LINE) as at:
+                (start + (row * row_bytes + at)).prefetch(form.level, write=writes)
 
 
 def finish_row(e: Evaluator, kernel: Scheduled, place: Sequence[Int], columns: Span, totals: Ptr, grain: int) -> None:

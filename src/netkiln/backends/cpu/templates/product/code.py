@@ -225,7 +225,7 @@ class _BlockBySheaf:
         k, layer, tile = self.k, self.layer, self.tile
         # Whole rows of the result are one stream, which the CPU fetches by itself.
         with k.when(~self.has_all_columns & slab.is_last):
-            layer.epilogue.prefetch(self.block_of(tile_rows))
+            layer.epilogue.prefetch(self.call, self.block_of(tile_rows))
 
         rows = self._rows(slab, tile_rows)
         panels = Panels(slab.weights, self.panels, self.panel_bytes, layer.palette)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from netkiln.backends.cpu.llvm.denormals import flushing_denormals
@@ -23,13 +24,18 @@ from netkiln.plan.template import Scheduled
 
 _PATCHES_IN_TURN = 8
 """So many are transformed back before their epilogue. Their results stay in L1."""
+_USUAL_ROOM = 16
+"""The points that a signal's patch has room for, however few it needs."""
 
 
 class _Layer(NamedTuple):
     """A `Winograd` in generated code. Its Python values are compiled in, and the rest are the call's arguments."""
 
     tile: Tile
-    transforms: tuple[Transform, ...]
+    patch_shape: tuple[Int, ...]
+    """The outputs of a patch along each spatial axis."""
+    patch_room: int
+    """At least as many as a patch has points."""
     source: Ptr
     offset: Int
     padding: Ptr
@@ -43,18 +49,24 @@ class _Layer(NamedTuple):
     block_tiles: Int
     transform_in: Passed
     multiply: Passed
+    transform_out: Passed
     epilogue: Epilogue
 
 
 def emit_winograd(call: Call, kernel: Scheduled, p: Winograd) -> None:
+    # Signals come with windows of many lengths, which share one function. Images have few kinds of patch.
+    size: Callable[[int], Int] = call.word if len(p.transforms) == 1 else int
+    points = math.prod(transform.length for transform in p.transforms)
+    line_floats = _PATCHES_IN_TURN * p.transforms[-1].outputs * p.tile.columns
     axes = [pass_axis(call, p.axes[0])]
     for axis, transform in zip(p.axes[1:], p.transforms, strict=True):
         # Most layers have no dilation, and knowing so spares divisions for each patch.
-        walk = pass_axis(call, axis)._replace(taps=transform.length, step=1)
+        walk = pass_axis(call, axis)._replace(taps=size(transform.length), step=1)
         axes.append(walk._replace(dilation=1) if axis.dilation == 1 else walk)
     layer = _Layer(
         tile=p.tile,
-        transforms=p.transforms,
+        patch_shape=tuple(size(transform.outputs) for transform in p.transforms),
+        patch_room=max(points, _USUAL_ROOM),
         source=call.buffer(SOURCE, F32),
         offset=call.word(p.offset),
         padding=call.buffer(PADDING, F32),
@@ -68,6 +80,7 @@ def emit_winograd(call: Call, kernel: Scheduled, p: Winograd) -> None:
         block_tiles=call.word(p.block_tiles),
         transform_in=call.pass_subroutine(_transform_in, (p.transforms, p.depth % p.tile.lanes != 0)),
         multiply=call.pass_subroutine(multiply, *forms_by_height(p.tile, None, 4, math.inf)),
+        transform_out=call.pass_subroutine(_transform_out, (p.transforms, p.tile, line_floats)),
         epilogue=pass_epilogue(call, kernel, len(axes) - 1, p.tile.columns, 2 if len(p.transforms) == 1 else None),
     )
     call.continue_with(_convolve_region, layer)
@@ -92,25 +105,25 @@ class _Stages:
 
     def __init__(self, call: Call, layer: _Layer) -> None:
         self.call, self.k, self.layer, self.tile = call, call.k, layer, layer.tile
-        self.points = math.prod(transform.length for transform in layer.transforms)
+        self.points: Int = functools.reduce(operator.mul, (axis.taps for axis in layer.axes[1:]))
         self.inputs = call.scratch.of(F32)
         self.products = self.inputs + self.points * layer.input_plane
-        self.table = call.k.stack(I64, max(self.points, MAX_ROWS))
+        self.table = call.k.stack(I64, max(layer.patch_room, MAX_ROWS))
 
         # A turn's results lie as they do in the image: line by line, with the patches side by side.
-        *heights, self.patch_width = (transform.outputs for transform in layer.transforms)
-        self.patch_height = math.prod(heights)
+        *heights, self.patch_width = layer.patch_shape
+        self.patch_height: Int = heights[0] if heights else 1
         self.line_floats = _PATCHES_IN_TURN * self.patch_width * self.tile.columns
-        self.results = call.k.stack(F32, self.patch_height * self.line_floats)
+        self.results = call.k.stack(F32, layer.patch_room * _PATCHES_IN_TURN * self.tile.columns)
 
     def _corner(self, patch: Int) -> list[Int]:
         """The coordinates of a patch's first output."""
         layer = self.layer
         sample, *numbers = digits(patch, layer.patch_counts)
         corner = [sample]
-        for number, axis, transform in zip(numbers, layer.axes[1:], layer.transforms, strict=True):
+        for number, axis, outputs in zip(numbers, layer.axes[1:], layer.patch_shape, strict=True):
             stretch, phase = digits(number, [0, axis.dilation])
-            corner.append(stretch * (transform.outputs * axis.dilation) + phase)
+            corner.append(stretch * (outputs * axis.dilation) + phase)
         return corner
 
     def transform_in(self, block: Span, patch: Val) -> None:
@@ -125,11 +138,15 @@ class _Stages:
         tiles, tap_bytes = parts(block.size, tile.rows), layer.depth * tile.step_bytes
         fetched_per_step = parts(tile.step_bytes, tiles)  # the tiles of one point together fetch the next one's weights
         row_offsets = k.vector(range(MAX_ROWS), I64) * layer.row_floats
-        fetcher = _SignalFetcher(layer, self._corner(block.start), block, panel) if len(layer.axes) == 2 else None
+        fetcher = (
+            _SignalFetcher(self.call, layer, self._corner(block.start), block, panel, self.points)
+            if len(layer.axes) == 2
+            else None
+        )
         with k.loop(self.points) as point:
             weights = layer.weights + (panel * self.points + point) * tap_bytes
             if fetcher:
-                fetcher.fetch_share(point, self.points)
+                fetcher.fetch_share(point)
             with k.loop(tiles) as nth:
                 row = nth * tile.rows
                 first = self.inputs + (point * layer.input_plane + row * layer.row_floats)
@@ -142,7 +159,7 @@ class _Stages:
     def transform_out(self, block: Span, turn: Span, patch: Val) -> None:
         products = self.products + (patch - block.start) * self.tile.columns
         results = self.results + (patch - turn.start) * (self.patch_width * self.tile.columns)
-        _transform_out(self.k, (self.layer.transforms, self.tile, self.line_floats), products, results)
+        self.call.run(self.layer.transform_out, products, results)
 
     def finish(self, turn: Span, panel: Val) -> None:
         """Runs the epilogue on each line of each run of patches that lie side by side in the image."""
@@ -174,17 +191,18 @@ class _Stages:
 class _SignalFetcher:
     """A signal's patches are a stretch of memory. This fetches what their epilogue, and the next block, will read."""
 
-    def __init__(self, layer: _Layer, corner: list[Int], block: Span, panel: Val) -> None:
-        self.layer, (self.sample, self.start) = layer, corner
-        self.moments = block.size * layer.transforms[0].outputs
+    def __init__(self, call: Call, layer: _Layer, corner: list[Int], block: Span, panel: Val, shares: Int) -> None:
+        self.call, self.layer, (self.sample, self.start) = call, layer, corner
+        self.moments = block.size * layer.patch_shape[0]
+        self.moments_in_share = parts(self.moments, shares)
         self.columns = Span(panel * layer.tile.columns, (panel + 1) * layer.tile.columns)
 
-    def fetch_share(self, number: Val, shares: int) -> None:
+    def fetch_share(self, number: Val) -> None:
         k, layer, (batch, time) = number.k, self.layer, self.layer.axes
-        count = parts(self.moments, shares)
+        count = self.moments_in_share
         first = self.start + number * count
-        layer.epilogue.prefetch(Block(first, count, self.columns, (self.sample,)))
-        newest = time.first_tap(first + self.moments) + (layer.transforms[0].taps - 1) * time.dilation
+        layer.epilogue.prefetch(self.call, Block(first, count, self.columns, (self.sample,)))
+        newest = time.first_tap(first + self.moments) + (time.taps - layer.patch_shape[0]) * time.dilation
         with k.loop(newest, newest + count) as moment, k.loop(0, 4 * layer.depth, LINE) as offset:
             row = layer.source + (layer.offset + self.sample * batch.stride + moment * time.stride)
             (row.of(U8) + offset).prefetch(2)
