@@ -19,7 +19,7 @@ def functions_of(graph):
 
 
 def test_kernels_that_differ_in_a_constant_index_are_one():
-    graph = trace(lambda x: [ir.exp(x[:, at]) for at in range(1, 12)], x=("n", 13, 11))
+    graph = trace(lambda x: [ir.exp(x[:, at]) for at in range(12)], x=("n", 13, 11))
     assert len(functions_of(graph)) == 1
     assert_agrees(graph, {"n": 3})
 

@@ -175,15 +175,14 @@ class Evaluator(Call):
     def _from_origin(self, access: terms.Load | Store) -> tuple[Ptr, Index]:
         """A place in the access's buffer, and the access's index from there.
 
-        The place's offset is an argument, however small, so kernels that differ only in a constant index are one.
+        The place's offset is an argument, even if it is 0, so kernels that differ only in a constant index are one.
         """
         element = scalar.storage_type(access.dtype if isinstance(access, terms.Load) else access.value.dtype)
         if access.slot not in self._origins:
             start, offset = self.buffer(access.slot, element), access.index.offset
-            if offset != 0:
-                word = self.word(offset)
-                with self.k.at_entry():
-                    start += word
+            word = self.word(offset)
+            with self.k.at_entry():
+                start += word
             self._origins[access.slot] = offset, start.address
         offset, address = self._origins[access.slot]
         return Ptr(address, element), access.index if offset == 0 else access.index + -offset

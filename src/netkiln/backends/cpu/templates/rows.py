@@ -68,8 +68,13 @@ def first_taps_of_tile(axes: Sequence[Walk], first: Val, count: Int) -> list[Int
     return found[::-1]
 
 
-def fill_table(table: Ptr, axes: Sequence[Walk], starts: Sequence[Int], source: Ptr, padding: Ptr) -> None:
-    """For each tap, stores an address or a vector of them. `starts` has the first taps, each a scalar or a vector."""
+def fill_table(
+    table: Ptr, axes: Sequence[Walk], starts: Sequence[Int], source: Ptr, padding: Ptr, pitch: Int | None = None
+) -> None:
+    """For each tap, stores an address or a vector of them. `starts` has the first taps, each a scalar or a vector.
+
+    The taps' entries follow each other, unless they are `pitch` apart.
+    """
     k, element_bytes = table.address.k, source.element.bits // 8
     lanes = max((start.ty.lanes for start in starts if isinstance(start, Val)), default=1)
     first: Val = source.address.to(I64)
@@ -91,4 +96,4 @@ def fill_table(table: Ptr, axes: Sequence[Walk], starts: Sequence[Int], source: 
             address = select(is_inside, address, padding.address.to(I64))
         place = Ptr(entry.get(), I64)
         place.store(address.splat(lanes))
-        entry.set((place + lanes).address)
+        entry.set((place + (lanes if pitch is None else pitch)).address)

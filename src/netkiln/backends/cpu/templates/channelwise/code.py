@@ -40,6 +40,8 @@ from netkiln.backends.cpu.templates.channelwise.plan import (
     VECTORS_PER_COLUMN,
     WEIGHTS,
     Channelwise,
+    table_piece,
+    table_width,
 )
 from netkiln.backends.cpu.templates.epilogue import Block, Epilogue, pass_epilogue
 from netkiln.backends.cpu.templates.rows import Walk, fill_table, first_taps, pass_axis
@@ -47,7 +49,6 @@ from netkiln.backends.cpu.templates.settings import Combine
 from netkiln.plan.template import Scheduled
 from netkiln.plan.windows import taps_of
 
-_ENTRIES_IN_VECTOR = 4
 _MOST_FETCHES = 32
 _ROOM_IN_L1 = 24 << 10
 
@@ -80,14 +81,14 @@ class _Run(NamedTuple):
 
     @property
     def table_width(self) -> int:
-        """The entries in a line of the table. Filling it to whole vectors is free, and makes more layers alike."""
-        return len(self.columns) + -len(self.columns) % _ENTRIES_IN_VECTOR
+        return table_width(len(self.columns))
 
 
 class _Layer(NamedTuple):
     """A `Channelwise` in generated code. Its Python values are compiled in, and the rest are the call's arguments."""
 
-    table_width: int
+    table_piece: int
+    table_width: Int
     columns: Ptr
     """The run's, with the last one repeated to fill a line of the table."""
     last_column: Int
@@ -96,7 +97,9 @@ class _Layer(NamedTuple):
     source: Ptr
     offset: Int
     padding: Ptr
-    weights: Ptr | None
+    weighs: Val
+    weights: Ptr
+    """A pool has none, and never reads these."""
     outer: tuple[Walk, ...]
     """The axes that number the lines of the result."""
     along: Walk
@@ -119,7 +122,8 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
     columns = call.later_arguments()
     call.arguments += run.columns + run.columns[-1:] * (run.table_width - len(run.columns))
     layer = _Layer(
-        table_width=run.table_width,
+        table_piece=table_piece(len(run.columns)),
+        table_width=call.word(run.table_width),
         columns=columns,
         last_column=call.word(run.columns[-1]),
         pixels=call.word(run.pixels),
@@ -127,7 +131,8 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
         source=call.buffer(SOURCE, element),
         offset=call.word(p.offset),
         padding=call.buffer(PADDING, element),
-        weights=call.buffer(WEIGHTS, F32) if p.combine == "weigh" else None,
+        weighs=call.word(int(p.combine == "weigh")),
+        weights=call.buffer(WEIGHTS, F32),
         outer=tuple(pass_axis(call, axis) for axis in outer),
         along=Walk(extent, stride, step=call.word(last.step), before=before, length=length),
         runs=call.word(p.runs.extent),
@@ -149,7 +154,7 @@ def _compute_region(call: Call, layer: _Layer) -> None:
         starts = first_taps(layer.outer, line)
         table = _Table(call, layer, starts)
         with each_stretch(k, runs, runs_in_turn) as turn:
-            with flushing_denormals(k, layer.weights is not None), k.loop(turn.start, turn.stop) as number:
+            with flushing_denormals(k, layer.weighs), k.loop(turn.start, turn.stop) as number:
                 first_column = layer.along.first_tap(number * layer.pixels)
                 table.move_to(first_column)
                 own_sums = _Sums(sums + (number - turn.start) * layer.pixels * pixel_floats, pixel_floats)
@@ -167,19 +172,21 @@ class _Table:
         self._was_inside = call.k.var(call.k.const(False, BIT))
 
     def move_to(self, first_column: Int) -> None:
-        k, layer, width = self.k, self.layer, self.layer.table_width
+        k, layer, width, piece = self.k, self.layer, self.layer.table_width, self.layer.table_piece
         assert layer.along.length is not None
         is_inside = (k.int(first_column) >= 0) & (k.int(first_column + layer.last_column) < layer.along.length)
         with k.when(is_inside & self._was_inside.get()) as otherwise:
             # Away from the edges, every line that is not padding just moves along, which is much less work.
             distance = layer.pixels * layer.along.step * layer.along.stride * (layer.source.element.bits // 8)
-            with k.loop(layer.window_lines) as line:
-                entries = self.addresses + line * width
+            with k.loop(0, layer.window_lines * width, piece) as first:
+                entries = self.addresses + first
                 is_padding = entries[0] == layer.padding.address.to(I64)
-                entries.store(entries.load(width) + select(is_padding, 0, k.int(distance)))
+                entries.store(entries.load(piece) + select(is_padding, 0, k.int(distance)))
             otherwise()
-            places = [*self.starts, layer.columns.load(width) + first_column]
-            fill_table(self.addresses, [*layer.outer, layer.along], places, layer.source + layer.offset, layer.padding)
+            axes, source = [*layer.outer, layer.along], layer.source + layer.offset
+            with k.loop(0, width, piece) as first:
+                places = [*self.starts, (layer.columns + first).load(piece) + first_column]
+                fill_table(self.addresses + first, axes, places, source, layer.padding, pitch=width)
         self._was_inside.set(is_inside)
 
 
@@ -187,7 +194,7 @@ class _Window(NamedTuple):
     table: Ptr
     """For each line of the window, the address of each column that the run reads."""
     lines: Int
-    weights: Ptr | None
+    weights: Ptr
 
 
 class _Sums(NamedTuple):
@@ -220,7 +227,9 @@ def _compute_run(k: Function, run: _Run, window: _Window, channels: Span, sums: 
         _fetch_share(run, following, channel)
         with k.loop(window.lines) as line:
             addresses = window.table + line * run.table_width
-            weights = window.weights and window.weights + (channel * window.lines + line * lanes) * run.taps
+            weights = None
+            if run.combine == "weigh":
+                weights = window.weights + (channel * window.lines + line * lanes) * run.taps
             loaded: dict[int, Val] = {}
             for at, column in enumerate(run.columns):
                 place = Ptr(addresses[at].to(ADDRESS), element) + channel

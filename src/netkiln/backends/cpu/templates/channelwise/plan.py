@@ -30,6 +30,19 @@ _MOST_PIXELS = 8
 """As many sums as keep two multipliers busy, each taking four cycles."""
 
 
+def table_piece(columns: int) -> int:
+    """How many entries of the table are written at once, for a run that reads so many columns.
+
+    Layers that agree on this share a function. One piece holds windows of 3 and 5 taps, at a stride of 1 or of 2.
+    """
+    return 12 if columns <= 12 else 20
+
+
+def table_width(columns: int) -> int:
+    """The entries in a line of the table."""
+    return columns + -columns % table_piece(columns)
+
+
 class Channelwise(Template, abstract=True):
     """The rows of its work are runs of pixels, and each column is a few vectors of channels."""
 
@@ -54,7 +67,7 @@ class Channelwise(Template, abstract=True):
     @property
     def table_bytes(self) -> int:
         """For each line of the window, an address for each column that a run reads. Sums follow, so it is padded."""
-        return 64 * taps_of(self.axes[:-1]) * math.ceil(self.pixels * self.axes[-1].taps / 8)
+        return 64 * taps_of(self.axes[:-1]) * math.ceil(table_width(self.pixels * self.axes[-1].taps) / 8)
 
     @property
     def scratch_bytes(self) -> int:

@@ -65,8 +65,8 @@ from netkiln.plan.loops import SHORT_STRIDE
 from netkiln.plan.template import Scheduled
 from netkiln.plan.windows import Axis
 
-_WHOLE_BAND = 2**31
-"""A turn that is longer than any band."""
+_ENDLESS = 2**48
+"""More than there is of anything, for a loop that should run once."""
 _ROW_AXIS = 3
 """The coordinate along which a block of the epilogue has its rows: the image's rows, or channels-last its columns."""
 
@@ -87,10 +87,11 @@ class _Axis(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    """A `Pixelwise` in generated code. Its Python values are compiled in, and the rest are the call's arguments."""
+    """A `Pixelwise` in generated code. It is all arguments, so one function serves every layer."""
 
-    channels_last: bool
-    groups_first: bool
+    channels_last: Val
+    outer_shares: Int
+    """So many shares go outside the bands at a time."""
     source: Ptr
     offset: Int
     sample_stride: Int
@@ -98,7 +99,9 @@ class _Layer(NamedTuple):
     axes: tuple[_Axis, ...]
     """The slices, the rows and the columns."""
     fill_bits: Val
-    weights: Ptr | None
+    weighs: Val
+    weights: Ptr
+    """A pool has none, and never reads these."""
     depth: Int
     outputs: Int
     padded_outputs: Int
@@ -125,26 +128,30 @@ class _Layer(NamedTuple):
     result: Ptr
     result_offset: Int
     result_strides: tuple[Int, ...]
-    """Those two are in bytes, and serve only to fetch ahead."""
+    """Those two are in bytes, and serve only to fetch ahead. The channels' stride is the last."""
     stage: Passed
     sweep: Passed
+    transpose: Passed
     epilogue: Epilogue
 
 
 def emit_pixelwise(call: Call, kernel: Scheduled, p: Pixelwise) -> None:
     word, (batch, slices, rows, columns) = call.word, p.axes
     place, size = kernel.store.index, kernel.store.value.dtype.itemsize
+    sample, *others = kernel.coordinates
+    coordinates = kernel.coordinates if p.channels_last else (sample, *others[1:], others[0])
     phases = (slices, slices.taps), (rows, phases_of(rows)), (columns, phases_of(columns))
     layer = _Layer(
-        channels_last=p.channels_last,
-        groups_first=not (p.channels_last or p.reads_channels_last),
+        channels_last=word(int(p.channels_last)),
+        outer_shares=word(_ENDLESS if p.channels_last or p.reads_channels_last else p.output_shares),
         source=call.buffer(SOURCE, F32),
         offset=word(p.offset),
         sample_stride=word(batch.stride),
         channel_stride=word(p.channel_stride),
         axes=tuple(_pass_axis(call, axis, count) for axis, count in phases),
         fill_bits=word(int.from_bytes(struct.pack("<f", p.fill), "little")),
-        weights=call.buffer(WEIGHTS, F32) if p.combine == "weigh" else None,
+        weighs=word(int(p.combine == "weigh")),
+        weights=call.buffer(WEIGHTS, F32),
         depth=word(p.depth),
         outputs=word(p.outputs),
         padded_outputs=word(p.outputs + -p.outputs % p.tile.outputs),
@@ -158,7 +165,7 @@ def emit_pixelwise(call: Call, kernel: Scheduled, p: Pixelwise) -> None:
         pixels_per_row=word(p.pixels_per_row if p.is_one_row else 0),
         band=word(p.band),
         widest_vectors=word(p.widest_band // p.lanes),
-        turn=word(p.turn or _WHOLE_BAND),
+        turn=word(p.turn or _ENDLESS),
         plane=word(p.plane),
         sums_plane=word(p.sums_plane),
         stage_floats=word(p.stage_floats),
@@ -168,9 +175,10 @@ def emit_pixelwise(call: Call, kernel: Scheduled, p: Pixelwise) -> None:
         pixels_transposed=word(p.pixels_transposed),
         result=call.buffer(kernel.store.slot, U8),
         result_offset=word(place.offset * size),
-        result_strides=tuple(word((place.stride(var) or 0) * size) for var in kernel.coordinates),
+        result_strides=tuple(word((place.stride(var) or 0) * size) for var in coordinates),
         stage=_pass_staging(call, p),
         sweep=call.pass_subroutine(_sweep, (p.combine, p.tile)),
+        transpose=call.pass_subroutine(_transpose_sums, () if p.channels_last else None),
         epilogue=pass_epilogue(call, kernel, _ROW_AXIS, _grain_of(p)),
     )
     call.continue_with(_compute_region, layer)
@@ -208,9 +216,9 @@ def _compute_region(call: Call, layer: _Layer) -> None:
             with k.when((share == output_shares.start) & (k.int(turn.start) == 0) | (layer.slab < layer.depth)):
                 work.stage(band, staged)
             work.add_slab(band, outputs, turn, first_input, skipped=first_input - staged)
-        if layer.channels_last:
+        with k.when(layer.channels_last != 0) as otherwise:
             work.finish_channels_last(band, outputs, turn)
-        else:
+            otherwise()
             work.finish_channels_first(band, outputs)
 
 
@@ -258,12 +266,11 @@ class _Work:
             run = own.times(layer.pixels_per_row, columns.extent)
             own_rows = Span(select(is_one_row, 0, own.start), select(is_one_row, 1, own.stop))
             own_columns = Span(run.start, select(is_one_row, run.stop, columns.extent))
-            if layer.groups_first:
-                group_share, output_shares = loops.enter_context(each_period(k, call.columns, layer.output_shares))
+            outer, shares = loops.enter_context(each_period(k, call.columns, layer.outer_shares))
+            shares = Span(*(outer * layer.outer_shares + share for share in shares))
             band_rows = loops.enter_context(each_piece(k, own_rows, tallest))
             band_columns = loops.enter_context(each_stretch(k, own_columns, self.width))
-            if not layer.groups_first:
-                group_share, output_shares = loops.enter_context(each_period(k, call.columns, layer.output_shares))
+            group_share, output_shares = loops.enter_context(each_period(k, shares, layer.output_shares))
             # A last share that would be short overlaps the one before, and writes the same values again.
             first_group = least(group_share * layer.share_groups, layer.last_first_group)
             yield _Band(sample, slice, band_rows, band_columns, first_group), output_shares
@@ -272,9 +279,8 @@ class _Work:
     def each_turn(self, band: _Band) -> Iterator[Span]:
         """Gives ranges of places in a plane. Those between one row's end and the next one's start are computed too."""
         places = Span(0, (band.rows.size - 1) * self.pitch + band.columns.size)
-        with ExitStack() as loop:
-            is_cut = self.layer.channels_last
-            yield loop.enter_context(each_stretch(self.k, places, self.layer.turn)) if is_cut else places
+        with each_stretch(self.k, places, self.layer.turn) as turn:
+            yield turn
 
     def describe_planes(self) -> None:
         """Writes a record for each of a channel's planes, which spares every band the divisions by the steps.
@@ -338,13 +344,13 @@ class _Work:
         k, layer, taps = self.k, self.layer, self.taps
         results = self._results_ahead(band, outputs, turn)
         with (
-            flushing_denormals(k, layer.weights is not None),
+            flushing_denormals(k, layer.weighs),
             k.loop(layer.share_groups) as group,
             k.loop(0, outputs.size, layer.block) as output,
         ):
             planes = self.planes + (group * (layer.slab * self.channel_floats) + turn.start)
             first_row = (band.first_group + group) * layer.padded_outputs + outputs.start + output
-            weights = layer.weights and layer.weights + (first_row * layer.depth + first_input * layer.block) * taps
+            weights = layer.weights + (first_row * layer.depth + first_input * layer.block) * taps
             terms = _Terms(planes, self.distances + skipped * taps, (layer.slab - skipped) * taps, weights)
             channel = group * layer.share_outputs + output
             sums = _Sums(self.sums + channel * layer.sums_plane, layer.sums_plane, resumes=first_input > 0)
@@ -353,15 +359,14 @@ class _Work:
 
     def _results_ahead(self, band: _Band, outputs: Span, turn: Span) -> _Results:
         """For the share's first channel."""
-        layer, strides = self.layer, self.layer.result_strides
+        layer = self.layer
+        row, column = digits(turn.start, [0, self.pitch])
         first_channel = band.first_group * layer.outputs + outputs.start
-        if layer.channels_last:  # the turn's results are one stretch of memory, of which each channel fetches a part
-            row, column = digits(turn.start, [0, self.pitch])
-            place = band.sample, band.slice, band.rows.start + row, band.columns.start + column, first_channel
-            apart = turn.size * strides[-1]
-        else:
-            place, apart = (band.sample, first_channel, band.slice, band.rows.start, band.columns.start), strides[1]
-        offset = sum((at * stride for at, stride in zip(place, strides, strict=True)), layer.result_offset)
+        place = band.sample, band.slice, band.rows.start + row, band.columns.start + column, first_channel
+        strides = zip(place, layer.result_strides, strict=True)
+        offset = sum((at * stride for at, stride in strides), layer.result_offset)
+        # With channels last, the turn's results are one stretch of memory, of which each channel fetches a part.
+        apart = layer.result_strides[-1] * select(layer.channels_last != 0, turn.size, 1)
         return _Results(layer.result + offset, apart)
 
     def finish_channels_first(self, band: _Band, outputs: Span) -> None:
@@ -381,17 +386,25 @@ class _Work:
             real = Span(most(turn.start - row * pitch, 0), least(turn.stop - row * pitch, band.columns.size))
             with each_stretch(k, real, layer.pixels_transposed) as pixels:
                 sums = self.sums + (row * pitch + pixels.start - turn.start)
-                transpose(k, sums, layer.sums_plane, count, pixels.size, self.transposed, layer.padded_channels)
+                planes = sums, layer.sums_plane, count, pixels.size
+                self.call.run(layer.transpose, *planes, self.transposed, layer.padded_channels)
                 others = band.sample, band.slice, band.rows.start + row
                 block = Block(band.columns.start + pixels.start, pixels.size, Span(start, start + count), others)
                 layer.epilogue.finish(block, self.transposed, layer.padded_channels)
+
+
+@subroutine
+def _transpose_sums(
+    k: Function, _: tuple[()], sums: Ptr, plane: Int, channels: Int, pixels: Int, transposed: Ptr, padded_channels: Int
+) -> None:
+    transpose(k, sums, plane, channels, pixels, transposed, padded_channels)
 
 
 class _Terms(NamedTuple):
     planes: Ptr
     distances: Ptr
     number: Int
-    weights: Ptr | None
+    weights: Ptr
     """For each term, one for each output of the tile."""
 
 
@@ -423,7 +436,7 @@ def _sweep(
                 (results.start + (output * results.apart + 4 * first + offset)).prefetch(2, write=True)
         start = terms.planes + first
         with k.loop(terms.number) as term:
-            weights = terms.weights and terms.weights + term * tile.outputs
+            weights = terms.weights + term * tile.outputs if combine == "weigh" else None
             _add_term(combine, tile, totals, start + terms.distances[term].to(I64), weights)
 
         places = {cell: sums.start + (cell[0] * sums.plane + first + cell[1] * lanes) for cell in cells}
