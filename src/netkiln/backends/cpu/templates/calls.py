@@ -90,6 +90,7 @@ class Call:
         """Of the buffers that have been asked for, by their slots."""
         self._dims: dict[Dim, Val] = {}
         self._passed: dict[int, tuple[subroutine[Any, ...], Sequence[Any]]] = {}
+        self._tables: dict[int, Sequence[Argument]] = {}
         self._signatures: dict[int, Signature] = {}
         self._key: object = None
         self.known_name: str | None = None
@@ -105,6 +106,13 @@ class Call:
         """The address of whatever is added to the arguments from now on."""
         with self.k.at_entry():
             return Ptr(self.k.parameters[0], I64) + len(self.arguments)
+
+    def pass_table(self, words: Sequence[Argument]) -> Ptr:
+        """The address of some new arguments. They go after all others, so their number does not change the code."""
+        self._tables[len(self.arguments)] = words
+        start = self.word(0)  # until `finish`
+        with self.k.at_entry():
+            return Ptr(self.k.parameters[0], I64) + start
 
     def pass_subroutine(self, routine: subroutine[_Form, ...], *forms: _Form | None) -> Passed:
         """New arguments, for the addresses of these forms. Layers that differ only in those then share this function.
@@ -185,4 +193,7 @@ class Call:
             for at, form in enumerate(forms, position):
                 if form is not None:
                     self.arguments[at] = Entry(routine.name_in(module, form, signature))
+        for position, words in self._tables.items():
+            self.arguments[position] = len(self.arguments)
+            self.arguments += words
         return Entry(name)

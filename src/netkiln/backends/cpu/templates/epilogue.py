@@ -41,7 +41,7 @@ class Block(NamedTuple):
 class Epilogue(NamedTuple):
     finisher: Val
     fetcher: Passed | None
-    fetched: Ptr
+    fetched: Ptr | None
     """The fetcher's records."""
     arguments: Ptr
     scratch: Ptr
@@ -66,23 +66,17 @@ class Epilogue(NamedTuple):
 def pass_epilogue(
     call: Call, kernel: Scheduled, row_axis: int, grain: int, fetch_level: Literal[1, 2] | None = None
 ) -> Epilogue:
-    """Writes the kernel's epilogue, and adds it to the call's arguments. Its own follow, so nothing else may.
+    """Writes the kernel's epilogue, and adds it to the call's arguments.
 
     A block's rows run along the coordinate `row_axis`. Its columns are as `finish_row` takes them.
     """
     own: list[Argument] = []
     finisher = call.address(_write_finisher(call, own, kernel, row_axis, grain))
-    records: list[Argument] = []
-    fetcher = None
+    fetcher = fetched = None
     if fetch_level is not None:
         form, records = _describe_fetching(kernel, row_axis, fetch_level)
-        fetcher = call.pass_subroutine(_fetch, form)
-    own_count = call.word(len(own))  # the fetcher's records follow those
-    arguments = call.later_arguments()
-    with call.k.at_entry():
-        epilogue = Epilogue(finisher, fetcher, arguments + own_count, arguments, call.scratch, kernel.store.can_fail)
-    call.arguments += own + records
-    return epilogue
+        fetcher, fetched = call.pass_subroutine(_fetch, form), call.pass_table(records)
+    return Epilogue(finisher, fetcher, fetched, call.pass_table(own), call.scratch, kernel.store.can_fail)
 
 
 def _block_types(kernel: Scheduled) -> list[Ty]:

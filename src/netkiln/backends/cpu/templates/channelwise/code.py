@@ -119,12 +119,10 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
     read_bytes = window_lines * len(run.columns) * p.channels * element.bits // 8
     # Every column is checked against the edge, padded or not, since the last run may reach past the end.
     extent, stride, before, length = map(call.word, (last.extent, last.stride, last.before, last.places or 0))
-    columns = call.later_arguments()
-    call.arguments += run.columns + run.columns[-1:] * (run.table_width - len(run.columns))
     layer = _Layer(
         table_piece=table_piece(len(run.columns)),
         table_width=call.word(run.table_width),
-        columns=columns,
+        columns=call.pass_table(run.columns + run.columns[-1:] * (run.table_width - len(run.columns))),
         last_column=call.word(run.columns[-1]),
         pixels=call.word(run.pixels),
         compute_run=call.pass_subroutine(_compute_run, run._replace(overflows_l1=read_bytes > _ROOM_IN_L1)),

@@ -33,9 +33,9 @@ _MOST_PIXELS = 8
 def table_piece(columns: int) -> int:
     """How many entries of the table are written at once, for a run that reads so many columns.
 
-    Layers that agree on this share a function. One piece holds windows of 3 and 5 taps, at a stride of 1 or of 2.
+    Layers that agree on this share a function. 12 and 20 hold windows of 3 and 5 taps, at a stride of 1 or of 2.
     """
-    return 12 if columns <= 12 else 20
+    return next((piece for piece in (4, 12) if columns <= piece), 20)
 
 
 def table_width(columns: int) -> int:
