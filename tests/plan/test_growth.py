@@ -1,5 +1,6 @@
 """Graphs whose plans and code must not grow faster than their operands."""
 
+import numpy as np
 import pytest
 from support.compiled import assert_agrees, kernel_kinds, planned, trace
 
@@ -59,4 +60,19 @@ def test_a_dense_block_has_a_few_launches_for_each_layer(rng, channels, appends)
 
     graph = trace(function, x=("n", channels, 9, 7))
     assert len(kernel_kinds(graph)) <= 4 * layers + 4
+    assert_agrees(graph, {"n": 1}, {"n": 3})
+
+
+def test_pixelwise_layers_share_one_function():
+    rng = np.random.default_rng(0)
+
+    def function(x):
+        for taps, stride, outputs in (3, 1, 5), (5, 2, 3), (1, 1, 2):
+            w = rng.standard_normal((outputs, x.shape[1], taps, taps), ir.F32)
+            x = ir.tanh(Conv((stride, stride), (1, 1), ((taps // 2, taps // 2),) * 2)(x, ir.constant(w)))
+        return x
+
+    graph = trace(function, x=("n", 3, 45, 67))
+    assert kernel_kinds(graph) == ["pixelwise"] * 3
+    assert len(functions_of(graph)) == 1
     assert_agrees(graph, {"n": 1}, {"n": 3})

@@ -116,6 +116,8 @@ def _run_length(last: Axis, target: Target) -> int:
     if not isinstance(last.extent, int):
         return most
     width = last.extent
+    if width == 1:  # as in a streaming model, where filling the table costs as much as the sums
+        return 1
     # A run of under six pixels takes as long as one of six, since its sums wait for each other.
     return min(range(most, 0, -1), key=lambda pixels: math.ceil(width / pixels) * (max(pixels, 6) + 1))
 

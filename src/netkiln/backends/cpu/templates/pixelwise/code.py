@@ -178,7 +178,7 @@ def emit_pixelwise(call: Call, kernel: Scheduled, p: Pixelwise) -> None:
         result_strides=tuple(word((place.stride(var) or 0) * size) for var in coordinates),
         stage=_pass_staging(call, p),
         sweep=call.pass_subroutine(_sweep, (p.combine, p.tile)),
-        transpose=call.pass_subroutine(_transpose_sums, () if p.channels_last else None),
+        transpose=call.pass_subroutine(_transpose_sums, p.padded_channels if p.channels_last else None),
         epilogue=pass_epilogue(call, kernel, _ROW_AXIS, _grain_of(p)),
     )
     call.continue_with(_compute_region, layer)
@@ -386,8 +386,7 @@ class _Work:
             real = Span(most(turn.start - row * pitch, 0), least(turn.stop - row * pitch, band.columns.size))
             with each_stretch(k, real, layer.pixels_transposed) as pixels:
                 sums = self.sums + (row * pitch + pixels.start - turn.start)
-                planes = sums, layer.sums_plane, count, pixels.size
-                self.call.run(layer.transpose, *planes, self.transposed, layer.padded_channels)
+                self.call.run(layer.transpose, sums, layer.sums_plane, count, pixels.size, self.transposed)
                 others = band.sample, band.slice, band.rows.start + row
                 block = Block(band.columns.start + pixels.start, pixels.size, Span(start, start + count), others)
                 layer.epilogue.finish(block, self.transposed, layer.padded_channels)
@@ -395,7 +394,7 @@ class _Work:
 
 @subroutine
 def _transpose_sums(
-    k: Function, _: tuple[()], sums: Ptr, plane: Int, channels: Int, pixels: Int, transposed: Ptr, padded_channels: Int
+    k: Function, padded_channels: int, sums: Ptr, plane: Int, channels: Int, pixels: Int, transposed: Ptr
 ) -> None:
     transpose(k, sums, plane, channels, pixels, transposed, padded_channels)
 
