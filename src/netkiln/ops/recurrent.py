@@ -107,10 +107,14 @@ class Recurrent(ir.Op, abstract=True):
             return ir.Step(following, following[:1])
 
         *last, hidden = ir.loop(steps, self.first_states(sums, first), step)
+        return self.results(hidden, last, lengths)
+
+    def results(self, hidden: Value, last: Sequence[Value], lengths: Value | None) -> list[Value]:
+        """The layer's outputs, from the hidden states in the order in which they were computed, and the last states."""
         hidden = hidden[::-1] if self.reverse else hidden
         if lengths is None:
             return [hidden, *last]
-        running = ir.iota(steps)[:, None, None] < lengths
+        running = ir.iota(hidden.shape[0])[:, None, None] < lengths
         return [ir.where(running, hidden, 0), *(ir.where(lengths > 0, state, 0) for state in last)]
 
 

@@ -1,10 +1,12 @@
 """The scheduler: native code that cuts each launch's work into regions, and has the pool's threads compute them.
 
-It knows nothing of any kernel but the numbers of its `Work`, which `plan/regions.py` explains. It cuts twice.
+It knows nothing of any kernel but the numbers of its `Work`, which `plan/regions.py` explains: a *tick* is a
+unit of estimated time, a *grain* is the count of rows that are never parted, and an *overhead* is what each region pays
+however thin it is. It cuts twice.
 
 1. Into *shares*, one for each thread: so many down the rows by so many across the columns. Of all such grids it takes
-   the one that should finish first. Equal launches get equal grids, so a thread meets the rows that it wrote in the
-   last kernel, or the columns of weights that it read in the last step of a loop, still in its own cache.
+   the one that should finish first. Equal launches on as many threads get equal grids, so a thread meets the rows that
+   it wrote in the last kernel, or the weights that it read in the last step of a loop, still in its own cache.
 2. Each share into a few *tasks*, along one axis. A thread that finishes early takes tasks from the others, which makes
    up for slow cores and for bad estimates.
 """
@@ -20,9 +22,9 @@ from netkiln.backends.cpu.runtime.program import Slot
 from netkiln.backends.cpu.templates.calls import call_kernel
 
 TICKS_WORTH_A_THREAD = 12_000
-"""About 2 µs. Handing another thread less than this takes longer than doing it."""
-_THREADS_WORTH_A_TASK = 4
-"""A task is this many times as much at least, so that taking and starting it costs little."""
+"""About 2 µs, which is what a hand-over costs. A launch gets one more thread for each such amount of work."""
+_TICKS_WORTH_A_TASK = 4 * TICKS_WORTH_A_THREAD
+"""A task is this long at least, so that taking and starting it costs little."""
 _MOST_TASKS_IN_SHARE = 8
 
 
@@ -65,7 +67,10 @@ class Job(IntEnum):
 
 
 def emit_scheduler(module: Module) -> None:
-    """Adds `schedule(frame, job)`, which returns when the job is done, and the `run_task` that the pool calls."""
+    """Adds `schedule(frame, job)`, which returns when the job is done, and the `run_task` that the pool calls.
+
+    `frame` is the run's own table of words, which `Slot` names.
+    """
     _emit_schedule(module.function("schedule", None, ADDRESS, ADDRESS))
     _emit_run_task(module.function("run_task", None, ADDRESS, I64, I64, I64))
 
@@ -134,11 +139,13 @@ def _choose_tasks(job: Ptr, estimates: _Estimates, down: Val, across: Val) -> Va
     """Settles how each share is cut into tasks, and gives their number."""
     k = down.k
     share_ticks = estimates.ticks / (down * across).to(F32)
-    worthwhile = (share_ticks / (_THREADS_WORTH_A_TASK * TICKS_WORTH_A_THREAD)).to(I64)
+    worthwhile = (share_ticks / _TICKS_WORTH_A_TASK).to(I64)
     wanted = least(most(worthwhile, 1), _MOST_TASKS_IN_SHARE)
 
     # How many tasks each axis has room for, if none is to be much smaller than the kernel likes.
     by_rows = parts(quotient(estimates.rows, down), most(job[Job.LEAST_ROWS], job[Job.ROW_GRAIN]))
+    # No task may be empty, or the next one would resume from scratch memory that nothing has filled.
+    by_rows = least(by_rows, quotient(estimates.row_grains, down))
     by_columns = parts(quotient(estimates.columns, across), most(job[Job.LEAST_COLUMNS], 1))
     by_rows, by_columns = k.int(least(by_rows, wanted)), k.int(least(by_columns, wanted))
     cuts_rows = by_rows >= by_columns
@@ -150,6 +157,7 @@ def _emit_run_task(k: Function) -> None:
     """Computes one task. Tasks are numbered share by share, and shares row by row of the grid.
 
     `seat` is the thread's number in this launch. `follows` is 1 if the last task that it ran was the one before.
+    The kernel then *resumes*: its scratch memory still holds what it worked out for the rows just above.
     """
     address, task, seat, follows = k.parameters
     job = Ptr(address, I64)

@@ -32,7 +32,7 @@ from netkiln.backends.cpu.runtime.system import System, Threaded
 
 _WORKER_SPINS, _WORKER_YIELDS = 2048, 1024  # about a millisecond in all, before a worker sleeps
 _CALLER_SPINS = 8192
-_VICTIMS = 4
+VICTIMS = 4
 """How many other shares a worker tries."""
 
 # A share's word holds, from its lowest bit: its first task, its end, a flag, and the number of its launch.
@@ -301,7 +301,7 @@ def _emit_worker(k: Function, system: Threaded) -> None:
 def _help(k: Function, team: _Team, seat: Val, launch: Val) -> None:
     """A worker's part in one launch: its own share, and then a few others, spread evenly round the team."""
     seats = team.seats.atomic_load("monotonic")
-    visits = least(seats, 1 + _VICTIMS)
+    visits = least(seats, 1 + VICTIMS)
     with k.loop(visits) as visit:
         owner = (seat + quotient(visit * seats, visits)).to(U64) % seats.to(U64)
         k.call_void("pool_take_tasks", team.pool.words.address, k.int(team.number), seat, owner.to(I64), launch)

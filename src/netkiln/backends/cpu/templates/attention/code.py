@@ -17,7 +17,7 @@ def emit_attention(e: Evaluator, kernel: Scheduled, p: TiledAttention) -> None:
     overflows_l2 = k.int(e.dim(p.keys)) * (4 * (p.head_size + p.value_size)) > k.target.l2_bytes // 2
     with flushing_denormals(k), k.loop(begin, end) as unit:
         batch, head, block = digits(unit, [0, e.dim(p.key_heads), e.dim(p.blocks)])
-        for is_few in k.either(e.dim(count) <= p.few):
+        for is_few in k.either(count <= p.few if isinstance(count, int) else p.few > 0 and e.dim(count) <= p.few):
             if is_few:
                 FewQueries(e, p, batch, head).run()
                 continue

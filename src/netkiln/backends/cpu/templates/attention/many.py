@@ -14,6 +14,7 @@ from netkiln.backends.cpu.llvm.values import (
     I32,
     I64,
     U8,
+    U32,
     Int,
     Ptr,
     Truth,
@@ -22,10 +23,11 @@ from netkiln.backends.cpu.llvm.values import (
     fma,
     joined,
     least,
+    quotient,
     select,
     transposed,
 )
-from netkiln.backends.cpu.micro.floats import FLOATS
+from netkiln.backends.cpu.micro.floats import FLOATS, bf16_pairs
 from netkiln.backends.cpu.micro.multiply import Panels, Rows, Sums, multiply_tile
 from netkiln.backends.cpu.micro.tile import MAX_ROWS
 from netkiln.backends.cpu.templates.attention.head import Head, prefetch
@@ -55,7 +57,7 @@ class ManyQueries(Head):
 
     def __init__(self, e: Evaluator, p: TiledAttention, batch: Int, head: Int, first: Int, vectors: int) -> None:
         super().__init__(e, p, batch, head)
-        self.first, self.tile = first, FLOATS.tile(e.k.target, vectors)
+        self.first, self.tile = first, (bf16_pairs() if p.in_pairs else FLOATS).tile(e.k.target, vectors)
         self.width = self.tile.columns
         self.table = e.k.stack(I64, max(self.width, MAX_ROWS))
         self.factors = e.k.stack(F32, self.width)
@@ -79,25 +81,38 @@ class ManyQueries(Head):
         """`is_cold` says that the keys and values may not be in cache."""
         e, k, p = self.e, self.k, self.p
         (q, (head_stride, query_stride, _)), (keys, (key_stride, _)) = self._operand(0), self._operand(1)
-        values, (value_stride, _) = self._operand(2)
+        (values, (value_stride, _)), group = self._operand(2), self.tile.micro.group
         self._find_rows(q, head_stride, query_stride, p.head_size, write=False)
         self.factors.store(k.const(p.op.scale, F32.times(self.width)))
         _transpose(k, (p.head_size, False), self.table, self.queries, self.width, self.factors)
+        head_steps = self._as_steps(self.queries, p.head_size)
         with k.loop(p.value_size) as row:
             (self.results + row * self.width).store(k.const(0, self.peak.ty))
         positions = None if p.causal_offset is None else k.int(self._place(k.int(self.numbers).to(I64))[1]).to(I32)
         with k.loop(0, e.dim(p.keys), KEY_BLOCK) as first:
             count = least(e.dim(p.keys) - first, KEY_BLOCK)
-            own_keys, own_values = keys + first * key_stride, values + first * value_stride
+            own_keys, own_values = keys + first * key_stride, values + quotient(first, group) * value_stride
             with k.loop(0, count, self.tile.rows) as key:
                 with k.when(is_cold), k.loop(key, key + self.tile.rows) as later:
-                    prefetch(own_keys + (later + 2 * self.tile.rows) * key_stride, p.head_size)
-                    prefetch(own_values + later * value_stride, p.value_size)
-                self._multiply(own_keys, key, count, (key_stride, 1), p.head_size, self.queries, self.scores)
+                    prefetch(own_keys + (later + 2 * self.tile.rows) * key_stride, p.head_size // group)
+                    prefetch(own_values + quotient(later, group) * value_stride, p.value_size)
+                self._multiply(own_keys, key, count, (key_stride, 1), head_steps, self.queries, self.scores)
             self._soften(first, count, positions)
+            key_steps = self._as_steps(self.scores, count)
             with k.loop(0, p.value_size, self.tile.rows) as row:
-                self._multiply(own_values, row, p.value_size, (1, value_stride), count, self.scores, self.results)
+                self._multiply(own_values, row, p.value_size, (1, value_stride), key_steps, self.scores, self.results)
         self._finish()
+
+    def _as_steps(self, block: Ptr, rows: Int) -> Int:
+        """Makes a block of floats the microkernel's right operand, where it lies, and gives its number of steps."""
+        if not self.p.in_pairs:
+            return rows
+        k, steps = self.k, quotient(rows + 1, 2)
+        with k.loop(steps) as step:
+            first, second = ((block + least(2 * step + nth, rows - 1) * self.width).load(self.width) for nth in (0, 1))
+            low, high = (scalar.apply_map(ir.Cast(ir.BF16), [ir.F32], [x]).bits_as(U32) for x in (first, second))
+            (block + step * self.width).of(U32).store(low >> 16 | select(2 * step + 1 < rows, high, 0))
+        return steps
 
     def _multiply(
         self, left: Ptr, row: Val, rows: Int, strides: tuple[Int, Int], depth: Int, right: Ptr, sums: Ptr
@@ -148,8 +163,12 @@ class ManyQueries(Head):
         k, (values, (stride, _)) = self.k, self._operand(2)
         with k.when(chosen.any()), k.loop(self.p.value_size) as row:
             total, place = k.var(k.const(0, F32)), self.results + row * self.width
-            with k.loop(self.e.dim(self.p.keys)) as key:
-                total.set(total.get() + values[key * stride + row] * 0.0)
+            group = self.tile.micro.group
+            with k.loop(quotient(self.e.dim(self.p.keys) + group - 1, group)) as step:
+                word = values[step * stride + row]
+                total.set(total.get() + word * 0.0)
+                if self.p.in_pairs:
+                    total.set(total.get() + (word.bits_as(U32) << 16).bits_as(F32) * 0.0)
             place.store(select(chosen, total.get(), place.load(self.width)))
 
     def _finish(self) -> None:

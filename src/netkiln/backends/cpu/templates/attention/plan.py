@@ -16,6 +16,7 @@ from netkiln.plan.windows import Axis
 
 KEY_BLOCK = 96
 _MAX_HEAD_SIZE = 1024
+_QUERIES_WORTH_ROUNDING = 32
 
 
 class TiledAttention(Template, abstract=True):
@@ -43,6 +44,8 @@ class TiledAttention(Template, abstract=True):
     """With no more queries than this, the lanes run along the head and the keys instead."""
     heads_first: bool = False
     """Whether the result is [batch, heads, queries, value size] instead."""
+    in_pairs: bool = False
+    """Whether it multiplies in bfloat16. Each word then holds two elements of a key, or one of each of two values."""
 
     takes_epilogue = False
 
@@ -88,17 +91,33 @@ def claim_attention(
         return None
     if not isinstance(head_size, int) or not isinstance(value_size, int):
         return None
-    k, v = (x.broadcast_to([batch, key_heads, keys, x.shape[-1]]) for x in (k, v))
+    # Rounding the keys and the values is a pass over them, which only many queries pay for.
+    has_many_queries = queries == keys != 1 or dims.low(queries) >= _QUERIES_WORTH_ROUNDING
+    in_pairs = (
+        settings.precision == "bf16" and settings.target.has_fast_bf16 and has_many_queries and head_size % 2 == 0
+    )
+    if in_pairs:
+        k, v = _in_pairs(k, axis=3), _in_pairs(v, axis=2)
+    k, v = (x.broadcast_to([batch, key_heads, *x.shape[2:]]) for x in (k, v))
     operands = [strided_view(x) for x in (q.reshape(batch, key_heads, sharing, queries, head_size), k, v)]
     operands += [_mask_view(mask, batch, key_heads, sharing, queries, keys) for mask in masks]
     sources, views = zip(*operands, strict=True)
     sizes = (batch, key_heads, sharing, queries, keys, head_size, value_size)
     width = widest(settings.target) * settings.target.lanes
     mask_dtype = masks[0].dtype if masks else None
-    blocking = width, settings.target.lanes // 2
+    blocking = width, 0 if in_pairs else settings.target.lanes // 2
     template = TiledAttention(op.replace(causal_offset=None), *sizes, views, op.causal_offset, mask_dtype, *blocking)
-    y = template.replace(heads_first=heads_first)(*sources)
+    y = template.replace(heads_first=heads_first, in_pairs=in_pairs)(*sources)
     return y if heads_first else y.transpose(0, 2, 1, 3)
+
+
+def _in_pairs(x: Value, axis: int) -> Value:
+    """Rounded to bfloat16, with each two neighbours along the axis in one word. An odd one out is paired with 0."""
+    pairs = dims.ceildiv(x.shape[axis], 2)
+    padded = ir.pad(x, [(0, 2 * pairs - x.shape[axis]), *[(0, 0)] * (x.rank - 1 - axis)])
+    bits = ir.Bitcast(ir.U32)(padded.astype(ir.BF16).astype(ir.F32))
+    bits = bits.reshape(*x.shape[:axis], pairs, 2, *x.shape[axis + 1 :]).moveaxis(axis + 1, 0)
+    return ir.Bitcast(ir.F32)(bits[0] >> 16 | bits[1])
 
 
 def _mask_view(mask: Value, batch: Dim, key_heads: Dim, sharing: Dim, queries: Dim, keys: Dim) -> tuple[Value, Strided]:

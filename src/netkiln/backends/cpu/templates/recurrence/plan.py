@@ -15,6 +15,7 @@ from netkiln.backends.cpu.micro.tile import Tile, widest
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import costs
 from netkiln.backends.cpu.templates.recurrence.cells import Cell, trace_cell
+from netkiln.backends.cpu.templates.recurrence.stacked import run_stacked
 from netkiln.ir import Dim, Graph, Node, Value, dims
 from netkiln.ops.recurrent import Recurrent
 from netkiln.plan.regions import Cut, Work
@@ -150,7 +151,7 @@ def claim_recurrence(op: Recurrent | TwoLayers, inputs: Sequence[Value | None], 
         return None
     parts = len(layers) * max(dims.low(batch) // _ROWS_WORTH_A_THREAD, 1)
     if 4 * layer.gates * size * size > _WEIGHT_BYTES_PER_PART * parts:
-        return None
+        return run_stacked(layers, given) if len(layers) > 1 else None
 
     tile = FLOATS.tile(target, widest(target))
     widths = [int(matrix.shape[1]) for matrix in layer.matrices(r)]
