@@ -2,9 +2,9 @@
 
 python benchmarks/many_cores.py MODEL_FOLDER...
 
-Each folder holds model.onnx and main.npz. The real scheduler cuts every launch for 8 or 32 threads, and one core runs and
-times the regions in turn. They are then replayed on simulated threads, which steal as the pool's do. Whatever is not
-shared out counts as one busy thread. Memory bandwidth and traffic between cores are not simulated.
+Each folder holds model.onnx and main.npz. The real scheduler cuts every launch for 8 or 32 threads, and one core runs
+and times the regions in turn. They are then replayed on simulated threads, which steal as the pool's do. Whatever is
+not shared out counts as one busy thread. Memory bandwidth and traffic between cores are not simulated.
 """
 
 import os
@@ -46,7 +46,7 @@ def emit_timing_pool(module, system):
 
 
 def measure(path, inputs, threads):
-    """The times of each launch's tasks, as [seats, tasks], and the time outside them. Each is the least of some runs."""
+    """The times of each launch's tasks, as [seats, tasks], and the time outside them: the least of some runs."""
     model, logs, rests = netkiln.compile(path, threads=threads), [], []
     for _ in range(RUNS):
         log[0], began = 0, time.perf_counter_ns()
@@ -87,6 +87,4 @@ with tempfile.TemporaryDirectory() as cache, mock.patch.object(interpreter, "emi
             launches, rest = measure(folder / "model.onnx", dict(np.load(folder / "main.npz")), threads)
             busy, elapsed = rest + sum(map(np.sum, launches)), rest + sum(map(duration, launches))
             idle = 1 - busy / (threads * elapsed)
-            print(
-                f"{folder.name:12} {threads:2} threads: {idle:4.0%} idle, {elapsed / 1e6:.2f} ms, {len(launches)} launches"
-            )
+            print(f"{folder.name:12} {threads:2} threads: {idle:4.0%} idle, {elapsed / 1e6:.2f} ms")

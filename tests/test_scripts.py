@@ -18,6 +18,7 @@ only_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-
         (f"benchmarks/exported.py {DIGITS} {IMAGES}", "same bits: True"),
         (f"benchmarks/formats.py {IMAGES} {DIGITS} examples/digits.onnx", "distance 0e+00  examples"),
         pytest.param("benchmarks/limits.py", "GB/s", marks=only_x86),
+        ("benchmarks/many_cores.py zoo/digits", "32 threads"),
         ("benchmarks/scaling.py zoo", "GFLOP/s"),
         (f"benchmarks/sharing.py {DIGITS} {IMAGES}", "times as long"),
         ("benchmarks/trees.py --trees 9 --depth 3", "the same row"),

@@ -1,5 +1,6 @@
 """Chains, batches, placed parts and sibling products: that they are formed, and that they change no answer."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -117,7 +118,7 @@ def test_a_feed_forward_layer_is_chained_along_tokens():
 def test_a_large_batch_takes_the_memory_of_a_small_one():
     def network(x):
         y = Relu()(conv(x, 32, 3))
-        y = y - y.max((2, 3), keep_dims=True)  # which ends any chain
+        y = y - y.max((2, 3), keep_dims=True)  # which ends a chain, and the next one reads it sample by sample
         return conv(y, 8, 3, step=4)
 
     graph = trace(channels_last(network), x=("n", 24, 24, 8))
@@ -248,3 +249,17 @@ def test_bf16_weights_are_widened_where_the_dot_product_is_slow(cpu, is_faster):
     graph = trace(lambda x: x @ weights(64, 64), x=(8, 64))
     product = single_launches(plan(graph, host, precision="bf16"))[-1].op.kernel.template
     assert product.tile.micro.left == (ir.BF16 if is_faster else ir.F32)
+
+
+def test_runs_of_several_models_at_once_share_the_pool_and_keep_their_bits():
+    def network(width):
+        return trace(channels_last(lambda x: conv(Relu()(conv(x, width, 3)), 16, 3)), x=("n", 40, 40, 16))
+
+    graphs = [network(32), network(48)]
+    inputs = random_inputs(graphs[0], {"n": 2})
+    alone = [netkiln.compile(graph, threads=1).run(inputs)["y0"] for graph in graphs]
+    models = [netkiln.compile(graph, threads=4) for graph in graphs]
+    with ThreadPoolExecutor(6) as callers:
+        results = list(callers.map(lambda turn: models[turn % 2].run(inputs)["y0"], range(120)))
+    for turn, result in enumerate(results):
+        np.testing.assert_array_equal(result, alone[turn % 2])

@@ -44,7 +44,8 @@ def test_work_under_a_broadcast_is_done_once():
 
 def test_a_cache_is_copied_once():
     graph = trace(lambda past, new: ir.concat([past, new.swapaxes(0, 1)], 1), past=(3, "n", 8), new=("m", 3, 8))
-    assert len(launches(graph)) == 1
+    past, new = launches(graph)
+    assert past.outputs == new.outputs  # each part goes straight to the result
     assert_agrees(graph, *SIZES)
 
 

@@ -213,6 +213,7 @@ def test_random_operators_draw_anew_on_each_run(saved):
         ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/cpu.max": "max 100000"}, 8),
         ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "350000 100000"}, 3),
         ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        ({f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
         (
             {
                 "proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/hidden",
@@ -223,7 +224,7 @@ def test_random_operators_draw_anew_on_each_run(saved):
         ),
     ],
 )
-def test_the_default_thread_count_respects_affinity_and_quotas(tmp_path, monkeypatch, files, most):
+def test_the_default_thread_count_respects_cores_affinity_and_quotas(tmp_path, monkeypatch, files, most):
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(8), raising=False)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

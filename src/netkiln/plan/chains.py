@@ -11,7 +11,7 @@ from netkiln.ir import Dim, Node, Value, dims
 from netkiln.plan.chain import Chain, Pace, Prospects, Stage, Strip
 from netkiln.plan.estimates import Estimates
 from netkiln.plan.launch import buffers_of, launch_node, launch_of
-from netkiln.plan.lines import Lined, Reach, in_lines
+from netkiln.plan.lines import Lined, Reach, accesses_of, in_lines
 from netkiln.plan.regions import Need
 from netkiln.plan.runs import Block
 from netkiln.plan.windows import Axis
@@ -285,7 +285,9 @@ class _Draft:
         band = dims.minimum(dims.maximum(1, fitting, *efficient), steps)
 
         written = {value for node in nodes for value in node.outputs}
-        needs = [self._need(value, slot_of[value], value in written, samples) for value in buffers]
+        accesses = (access for node in nodes for access in accesses_of(node))
+        mixed = {access.value for access in accesses if dims.divide_exactly(access.parts, samples) is None}
+        needs = [_need(value, slot_of[value], value in written, samples, value in mixed) for value in buffers]
         own_strips = tuple(strips[value] for value in private)
         chain = Chain(tuple(stages), own_strips, tuple(needs), len(buffers), samples, steps, band, judgement.prospects)
         origins = [origin for node in nodes for origin in launch_of(node).origins]
@@ -296,8 +298,9 @@ class _Draft:
         pace = Pace(lines, int(self._rates[value] * scale), margins.behind, margins.ahead)
         return Strip(pace, margins.resumes_at, dims.floordiv(value.size, samples * lines) * value.dtype.itemsize)
 
-    def _need(self, value: Value, slot: int, writes: bool, samples: Dim) -> Need:
-        """Each sample's steps stay within that sample."""
-        if value in self._whole or value not in self._touched:
-            return Need(slot, (), writes)
-        return Need(slot, (Axis(samples, dims.floordiv(value.size, samples)),), writes)
+
+def _need(value: Value, slot: int, writes: bool, samples: Dim, mixes_samples: bool) -> Need:
+    """Each sample's steps stay within that sample's part of a value, if those of every stage do."""
+    if mixes_samples or value.is_constant:
+        return Need(slot, (), writes)
+    return Need(slot, (Axis(samples, dims.floordiv(value.size, samples)),), writes)

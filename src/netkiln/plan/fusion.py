@@ -3,7 +3,11 @@
 Storing costs a write and a read. Computing a value inside its readers costs nothing, as long as each element is still
 computed only once. So the graph is walked from its outputs back, noting for each value how kernels read it, and a value
 is stored if it is read in two different ways, or if one way meets an element repeatedly. Nodes that only move elements,
-such as transposes and pads, are the exception: they become index arithmetic, however often they are read.
+such as transposes and pads, are the exception: they become index arithmetic, however often they are read. So is a
+single number, which a kernel works out before its loops. Long runs of nodes, and Concats of many parts, are stored.
+
+A *template* is a kernel with loops of its own, such as a matrix product. Its *epilogue* is the run of elementwise nodes
+after it, which it applies to each tile of sums before storing them. `epilogues.py` chooses those first.
 
 Reductions along rows get special care, so that a layer norm is one kernel. In
 
@@ -16,6 +20,7 @@ which is called *lined up* with the kernel's rows.
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -29,6 +34,9 @@ from netkiln.plan.views import VIEWS, is_alias
 MOST_FUSED_PARTS = 4
 """A Concat inside a kernel tests, for each vector, which part it lies in."""
 _MAX_CONSTANT_GROWTH = 4
+"""A constant Broadcast or Iota that is over this many times as large as its operands is not worth keeping on disk."""
+_NO_OPERAND = -1
+"""Stands for an operand's position in a move that only marks a way as not lined up."""
 _FREE = (*VIEWS, ir.Pad, ir.Iota, ir.Dims)
 """These compute nothing but indices."""
 FUSIBLE = (*_FREE, ir.Map, ir.Reduce, ir.Gather, ir.Concat)
@@ -50,7 +58,7 @@ class Fusion:
 
 
 def is_weight(value: Value) -> bool:
-    """Whether the value is evaluated at compile time. Fills and counts that a kernel makes for free are not."""
+    """Whether the value is evaluated at compile time. A large Broadcast or Iota is left to kernels instead."""
     if not value.is_constant or value.node is None:
         return False
     if isinstance(value.op, ir.Broadcast | ir.Iota) and value.dtype != ir.STRING:
@@ -97,7 +105,7 @@ class _Fuser:
             self._inside_templates.update(run[:-1])
         self._readings: defaultdict[Value, _Reading] = defaultdict(_Reading)
         self._row_shapes: dict[Value, ir.Shape] = {}
-        """For each result, the outer axes that number its kernel's rows, once a reduction has settled them."""
+        """For each result, the outer axes that number its kernel's rows, once `_stays_lined_up` has settled them."""
 
     def visit(self, node: Node) -> None:
         """Decides whether the node's output is stored, and notes how its operands are then read."""
@@ -116,8 +124,8 @@ class _Fuser:
         if value not in stored and node not in self._inside_templates and not _is_better_inlined(node, reading):
             stored.add(value)
         if value in self.fusion.templates:
-            # An epilogue runs on tiles, not on whole rows. A move that no operand has keeps it from being lined up.
-            reading = _Reading({_Way(value, ((node, -1),)): 0}, {value})
+            # An epilogue runs on tiles, not on whole rows, so nothing that it reads is lined up.
+            reading = _Reading({_Way(value, ((node, _NO_OPERAND),)): 0}, {value})
         elif value in stored and is_alias(node):
             self.fusion.aliases[value] = node.operands[0]
             stored.add(node.operands[0])
@@ -127,9 +135,10 @@ class _Fuser:
         self._note_operands(node, reading)
 
     def _note_operands(self, node: Node, reading: _Reading) -> None:
-        # Two of anything already rule out inlining, so no more are passed on, and the walk stays linear.
+        # Two of anything already rule out inlining arithmetic, so no more are passed on, and the walk stays linear.
+        # The deepest ways are the ones kept, since even index arithmetic is limited in depth.
         passes = {node.output} if isinstance(node.op, ir.Reduce) else set(itertools.islice(reading.passes, 2))
-        ways = list(itertools.islice(reading.depths.items(), 2))
+        ways = heapq.nlargest(2, reading.depths.items(), key=lambda way_and_depth: way_and_depth[1])
         for operand in node.operands:
             self._readings[operand].passes |= passes
         for way, depth in ways:
@@ -172,7 +181,7 @@ def _is_better_inlined(node: Node, reading: _Reading) -> bool:
     is_scalar = isinstance(node.op, ir.Map) and node.output.size == 1  # kernels compute these outside their loops
     follows_from_sizes = is_scalar and all(isinstance(x.op, ir.Dims | ir.Constant) for x in node.operands)
     if isinstance(node.op, _FREE) or follows_from_sizes:
-        return depth < 2 * MAX_DEPTH
+        return depth < 2 * MAX_DEPTH  # storing these is pure waste, so they may run on past the limit for arithmetic
     if len(reading.depths) != 1 or depth >= MAX_DEPTH:
         return False
 
@@ -180,10 +189,11 @@ def _is_better_inlined(node: Node, reading: _Reading) -> bool:
     if way.repeats and not is_scalar:
         return False
     if isinstance(node.op, ir.Reduce):
-        # This reduction gives whole rows. If two passes over a row each computed it, they might sum in different
-        # orders, and an element could then differ from itself, or exceed its own maximum.
+        # Suppose that the reduction's result is whole rows, and two passes over a row each computed it. They might sum
+        # in different orders, and an element could then differ from itself, or exceed its own maximum.
         gives_whole_rows = _without_trailing_ones(node.output.shape) == _without_trailing_ones(way.result.shape)
         is_computed_twice = gives_whole_rows and len(reading.passes) > 1
+        # Half the depth is left for the reduction's operand, which would otherwise be stored at its full size.
         return depth < MAX_DEPTH // 2 and not is_computed_twice
     return not isinstance(node.op, ir.Concat) or len(node.inputs) <= MOST_FUSED_PARTS
 

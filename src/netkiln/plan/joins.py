@@ -124,7 +124,8 @@ class _Facts:
         for node in graph.nodes:
             if isinstance(node.op, Template):
                 self._template_readers[fusion.root(node.operands[0])].append(node)
-                self._exposed.update(map(fusion.root, node.operands[1:]))
+                others = (x for slot, x in enumerate(node.operands) if slot not in (0, *node.op.stand_in_slots))
+                self._exposed.update(map(fusion.root, others))
             elif not isinstance(node.op, FUSIBLE):
                 self._exposed.update(map(fusion.root, (*node.operands, *node.outputs)))
 

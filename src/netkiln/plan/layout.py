@@ -29,7 +29,10 @@ CHANNELS = 1
 
 
 def layout_of(x: Value) -> Layout:
-    """How a value of the shape [batch, channels, ...] lies in memory."""
+    """How a value of the shape [batch, channels, ...] lies in memory.
+
+    With one channel or one pixel both layouts are the same bytes, so either answer is right.
+    """
     _, view = strided_view(x, contiguous=None)
     return "last" if view.strides[CHANNELS] == 1 else "first"
 
@@ -45,7 +48,10 @@ class TransposeSinker:
 
     def __init__(self) -> None:
         self._settled: set[tuple[Value, ...]] = set()
-        """Operands among which this sinker has put a transpose, which must stay before their node."""
+        """Operands among which this sinker has put a transpose, which must stay before their node.
+
+        Another node with the very same operands then keeps its transposes too, which may cost time but no more.
+        """
 
     def sink(self, node: Node) -> Value | None:
         """The node's output, built again with an operand's transpose done last. None if no transpose can move."""
@@ -106,7 +112,7 @@ def _reshape_before_transposing(source: Value, order: Order, old: ir.Shape, new:
     A reshape turns runs of old axes into runs of new ones. Each run of old axes must lie together, and in the same
     order, in the source too. [N, H, W, C] seen as [N, C, H, W] can become [N, C, H * W], but not [N, C * H, W].
     """
-    # Each new axis, after the position in the source that its run of old axes starts at.
+    # Pairs of a position in the source, and a new axis whose run of old axes starts there.
     positions: list[tuple[int, int]] = []
     position = -1
     for old_axes, new_axes in axis_groups(old, new):
@@ -131,7 +137,7 @@ def _inverse(order: Sequence[int]) -> Order:
 
 
 def _order_of(value: Value) -> Order | None:
-    """The permutation of the transpose that made the value, if one did. That of a constant costs nothing, and stays."""
+    """The permutation of the transpose that made the value. None if none did, or for a constant, which is folded."""
     return value.op.order if isinstance(value.op, ir.Transpose) and not value.is_constant else None
 
 

@@ -70,6 +70,11 @@ class Template(ir.Op, abstract=True):
         """If it has a `sibling_key`, how much of the last coordinate each column of the work covers."""
         return 1
 
+    @property
+    def stand_in_slots(self) -> tuple[int, ...]:
+        """The inputs that it never reads, for which the first input is passed again."""
+        return ()
+
     def reading_from(self, place: Place) -> Self | None:
         """The template for a first input that is a part of a wider buffer, if it can read one there."""
         return None

@@ -1,4 +1,7 @@
-"""Code for the product template: one region of rows @ weights, a register tile at a time."""
+"""Code for the product template: one region of rows @ weights, a register tile at a time.
+
+`plan.py` has the words. To *fetch* is to ask for memory ahead of its use, which never changes an answer.
+"""
 
 from __future__ import annotations
 
@@ -73,6 +76,11 @@ class _Layer(NamedTuple):
     multiply_decoded: Passed | None
     epilogue: Epilogue
 
+    @property
+    def has_sheaves_of_one(self) -> bool:
+        """Whether a sheaf is known to be one panel, which is the only size that is ever compiled in."""
+        return isinstance(self.sheaf, int)
+
 
 def emit_product(call: Call, kernel: Scheduled, p: Product) -> None:
     tile, element = p.tile, scalar.storage_type(p.tile.micro.left)
@@ -80,6 +88,7 @@ def emit_product(call: Call, kernel: Scheduled, p: Product) -> None:
     most_rows, step_bytes = ir.dims.high(kernel.work.rows.extent), tile.micro.group * element.bits // 8
     forms = forms_by_height(tile, p.steps if p.slab[1] == p.steps else None, step_bytes, most_rows)
     decoded_forms = [] if p.decodes == 0 else forms_by_height(tile._replace(micro=FLOATS), None, 4, most_rows)
+    row_axis = 0 if p.groups_last else 1  # among the result's coordinates
     layer = _Layer(
         tile=tile,
         groups_last=p.groups_last and bool(p.groups),
@@ -103,7 +112,7 @@ def emit_product(call: Call, kernel: Scheduled, p: Product) -> None:
         decodes=call.dim(p.decodes),
         multiply=call.pass_subroutine(multiply, *forms),
         multiply_decoded=call.pass_subroutine(multiply, *decoded_forms) if decoded_forms else None,
-        epilogue=pass_epilogue(call, kernel, 0 if p.groups_last else 1, tile.columns, fetch_level=1),
+        epilogue=pass_epilogue(call, kernel, row_axis, tile.columns, fetch_level=1),
     )
     call.continue_with(_multiply_region, layer)
 
@@ -112,7 +121,7 @@ def _multiply_region(call: Call, layer: _Layer) -> None:
     k, tile = call.k, layer.tile
     with (
         _each_group(call, layer) as (group, rows, panels),
-        each_piece(k, rows, MOST_BLOCK_ROWS // tile.rows, tile.rows) as block,  # these rows stay in L2
+        each_piece(k, rows, MOST_BLOCK_ROWS // tile.rows, tile.rows) as block,  # these share a pass over the weights
         each_piece(k, panels, layer.sheaf) as sheaf,  # these panels stay in L2 while the block's rows pass over them
     ):
         work = _BlockBySheaf(call, layer, group, block, sheaf)
@@ -150,7 +159,7 @@ class _Slab(NamedTuple):
     weights: Ptr
     """Its start in the sheaf's first panel."""
     bytes_per_panel: Int
-    share: Int
+    fetched_per_step: Int
     """How many bytes of what comes next each step of a tile fetches."""
 
 
@@ -164,7 +173,7 @@ class _BlockBySheaf:
         for axis, position in zip(layer.groups, first_taps(layer.groups, group), strict=True):
             self.source += position * axis.stride
 
-        self.panels = 1 if isinstance(layer.sheaf, int) else sheaf.size
+        self.panels = 1 if layer.has_sheaves_of_one else sheaf.size
         self.tap_bytes = layer.steps * tile.step_bytes + tile.header_bytes
         self.panel_bytes = layer.taps * self.tap_bytes
         self.weights = layer.weights + (layer.skipped_bytes + (group * layer.panels + sheaf.start) * self.panel_bytes)
@@ -199,17 +208,17 @@ class _BlockBySheaf:
             # The block's tiles together fetch as many weights as they read, or each one fetches the next one's rows.
             of_weights = parts(quotient(self.tap_bytes, all_steps), parts(self.block.size, tile.rows))
             of_rows = least(parts(self._tile_bytes, layer.taps * all_steps * self.panels), LINE)
-            share = select(self._keeps_weights, of_rows, k.int(of_weights))
-            yield _Slab(taps, steps, is_first, is_last, weights, slab_bytes, share)
+            fetched = select(self._keeps_weights, of_rows, k.int(of_weights))
+            yield _Slab(taps, steps, is_first, is_last, weights, slab_bytes, fetched)
 
     @property
     def _keeps_weights(self) -> Val:
-        """Whether this sheaf is all the weights. They then stay in cache, and it is the rows that stream."""
+        """Whether this sheaf is all its group's weights. They then stay in cache, and it is the rows that stream."""
         return self.has_all_columns & self.is_one_slab
 
     @property
     def _tile_bytes(self) -> Int:
-        """How far the source moves on from one tile to the next."""
+        """How far the source moves on from one tile to the next. It is only a guess where the depth is in blocks."""
         last = self.layer.rows[-1]
         return self.tile.rows * last.step * last.stride * (self.source.element.bits // 8)
 
@@ -254,12 +263,14 @@ class _BlockBySheaf:
 
     def _ahead(self, slab: _Slab, tile_rows: Span) -> Ahead:
         tile_number = quotient(tile_rows.start - self.block.start, self.tile.rows)
-        fetched_so_far = tile_number * slab.taps.size * slab.steps.size * slab.share
+        fetched_so_far = tile_number * slab.taps.size * slab.steps.size * slab.fetched_per_step
         next_weights = slab.weights + self.panels * (slab.bytes_per_panel + fetched_so_far)
         # Of all the taps, the last meets each new row of the source first.
         newest_row = Ptr(self.table[(self.layer.taps - 1) * MAX_ROWS].to(ADDRESS), U8)
         next_rows = newest_row + (self._tile_bytes + _ROWS_AHEAD_BYTES)
-        return Ahead(Ptr(select(self._keeps_weights, next_rows.address, next_weights.address), U8), slab.share)
+        return Ahead(
+            Ptr(select(self._keeps_weights, next_rows.address, next_weights.address), U8), slab.fetched_per_step
+        )
 
     def _multiply_decoded(self, slab: _Slab, tile_rows: Span, rows: Rows, sums: Sums, ahead: Ahead) -> None:
         """The block's first tile writes the slab out as floats, and all its tiles then read those."""

@@ -1,4 +1,13 @@
-"""The template for matrix products and direct convolutions."""
+"""The template for matrix products and direct convolutions.
+
+- A *group* is a product of its own: a convolution's group, or one matrix of a batch.
+- A *tap* is one position in a convolution's window. A plain product has one.
+- A *step* is one round of the tile's inner loop, which takes `micro.group` numbers of the depth.
+- A *panel* is the weights of one tile's width of columns, packed in the order in which the tile reads them.
+- A *sheaf* is some neighbouring panels, and a *slab* is a part of their depth. Each is sized to stay in cache.
+- *Coded* weights are 4- or 8-bit codes. Their depth is cut into taps, each with a *header* of scales, and a *palette*
+  may say what each code stands for.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +31,7 @@ SOURCE, PANELS, PADDING, PALETTE = range(4)
 """The template's inputs. Where no tap meets padding, the source stands in for it. Few have a palette."""
 
 MOST_BLOCK_ROWS = 288
+"""A *block* is the rows that share one pass over the weights. Its sums must fit the scratch memory."""
 _SLABS_IN_L2 = 16
 _SHEAVES_IN_L2 = 4
 _TILES_WORTH_DECODING = 3
@@ -79,7 +89,7 @@ class Product(Template, abstract=True):
         micro = self.tile.micro
         if not isinstance(micro, FloatsByCodes):
             return 0
-        is_slow_to_look_up = micro.span > 4 * self.tile.lanes
+        is_slow_to_look_up = micro.span > 4 * self.tile.lanes  # a lookup takes a shuffle for each vector of colours
         many_rows = (_TILES_WORTH_DECODING - 1) * self.tile.rows
         return 1 if is_slow_to_look_up else dims.is_less(many_rows, count_of(self.rows))
 
@@ -105,7 +115,7 @@ class Product(Template, abstract=True):
 
     @property
     def sheaf(self) -> int:
-        """The most panels that a tile's rows meet in a row. With more, rows are read and written in fewer passes."""
+        """The most panels that a tile's rows meet one after another. With more, rows are read in fewer passes."""
         if not self.is_one_slab or self.tile.header_bytes:
             return 1
         panel_bytes = max(dims.high(self.steps), 1) * self.taps * self.tile.step_bytes
@@ -129,14 +139,16 @@ class Product(Template, abstract=True):
     @property
     def work(self) -> Work:
         tile, groups, rows = self.tile, count_of(self.groups), count_of(self.rows)
+        # A step of coded weights, which have headers, is one multiply-add for each of its codes.
         step_ticks = tile.vectors * (tile.micro.group if tile.header_bytes else 1)
-        # A tile of fewer rows takes about as long, since it waits for the weights.
+        # A tile of fewer rows takes about as long, since it waits for the weights. Allow for one such tile.
         padded_rows = groups * (rows + tile.rows - 1)
         ticks = padded_rows * self.panels * (self.taps * self.steps + costs.STEPS_PER_TILE_OVERHEAD) * step_ticks
 
         # Threads that share out the rows each read one group's weights; those that share out columns, all the rows.
         weights_bytes = self.panels * self.taps * self.tap_bytes * (groups if self.groups_last else 1)
         row_bytes = self.steps * tile.micro.group * tile.micro.left.itemsize + 4 * self.columns
+        # Coded weights are decoded again for each region, so they want many rows even if they are small.
         stays_cached = dims.high(weights_bytes) <= self.target.l2_bytes // _SHEAVES_IN_L2 and not tile.header_bytes
         least_rows = _ROWS_WORTH_A_CALL if stays_cached else _ROWS_WORTH_STREAMING_WEIGHTS
         down = Cut(rows if self.groups_last else groups * rows, tile.rows, least_rows, costs.streaming(weights_bytes))
@@ -153,10 +165,14 @@ class Product(Template, abstract=True):
         return self.rows if self.groups_last else self.groups + self.rows
 
     @property
+    def stand_in_slots(self) -> tuple[int, ...]:
+        return () if any(axis.is_padded for axis in self.rows) else (PADDING,)
+
+    @property
     def input_needs(self) -> Sequence[Need]:
-        # Padding is a buffer of its own only if a tap can meet it.
-        slots = [SOURCE] if any(axis.is_padded for axis in self.rows) else [SOURCE, PADDING]
-        return [Need(slot, self._outer_axes) for slot in slots]
+        # Any row may read all of an input that is not listed, as of the panels and of a real row of padding. Where no
+        # tap meets padding that slot holds the source again, so it must be listed with the source's need.
+        return [Need(slot, self._outer_axes) for slot in (SOURCE, *self.stand_in_slots)]
 
     @property
     def flops(self) -> Dim:
@@ -192,7 +208,7 @@ class Weights(NamedTuple):
     columns: Dim
     steps: Dim
     multiple: int
-    """The left operand's depth must be padded to a multiple of this."""
+    """The left operand's depth must be padded to a multiple of this. With several blocks, it is one block's depth."""
     blocks: int = 1
     """Into how many taps the depth is cut."""
     palette: Value | None = None

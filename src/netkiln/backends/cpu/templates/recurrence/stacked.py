@@ -1,7 +1,7 @@
 """Runs both directions of a layer that is too large for the recurrence template, in one loop.
 
-Each step is then one product of two groups. The threads meet half as often, and since every step is cut in the same way,
-each thread reads the same part of the weights every time.
+Each step is then one product of two groups. The threads meet half as often, and since every step is cut alike, each
+thread reads the same part of the weights every time.
 """
 
 from __future__ import annotations
