@@ -20,6 +20,7 @@ from netkiln.ops.normalization import Softmax
 from netkiln.ops.pooling import MaxPool
 from netkiln.ops.recurrent import Gru, Lstm
 from netkiln.plan.launch import Batches, Launch, single_launches, with_members
+from netkiln.reference import evaluate
 from netkiln.runtime.builds import Options
 
 
@@ -263,3 +264,12 @@ def test_runs_of_several_models_at_once_share_the_pool_and_keep_their_bits():
         results = list(callers.map(lambda turn: models[turn % 2].run(inputs)["y0"], range(120)))
     for turn, result in enumerate(results):
         np.testing.assert_array_equal(result, alone[turn % 2])
+
+
+def test_an_exported_library_runs_chains(tmp_path):
+    graph = trace(inverted_residuals, x=("n", "h", "w", 16))
+    netkiln.export(graph, tmp_path / "library")
+    assert b"chain" in (tmp_path / "library/model.o").read_bytes()
+    inputs = random_inputs(graph, IMAGES[0])
+    got = netkiln.open_export(tmp_path / "library").run(inputs)["y0"]
+    np.testing.assert_allclose(got, evaluate(graph, inputs)["y0"], atol=2e-5, rtol=2e-5)
