@@ -66,13 +66,13 @@ class Job(IntEnum):
     ARGUMENTS = auto()
 
 
-def emit_scheduler(module: Module) -> None:
+def emit_scheduler(module: Module, has_threads: bool) -> None:
     """Adds `schedule(frame, job)`, which returns when the job is done, and the `run_task` that the pool calls.
 
     `frame` is the run's own table of words, which `Slot` names.
     """
     _emit_schedule(module.function("schedule", None, ADDRESS, ADDRESS))
-    _emit_run_task(module.function("run_task", None, ADDRESS, I64, I64, I64))
+    _emit_run_task(module.function("run_task", None, ADDRESS, I64, I64, I64), has_threads)
 
 
 def _emit_schedule(k: Function) -> None:
@@ -98,7 +98,7 @@ def _emit_schedule(k: Function) -> None:
                 job[Job.SHARES_DOWN], job[Job.SHARES_ACROSS] = down, across
                 k.call_void("pool_run", frame.address, job.address, down * across, tasks)
                 k.ret()
-    _run_region(k, job, rows, Span(0, job[Job.COLUMNS]), seat=0, resumes=0)
+    _run_region(k, job, rows, Span(0, job[Job.COLUMNS]), seat=0, resumes=0, may_race=False)
 
 
 class _Estimates:
@@ -153,7 +153,7 @@ def _choose_tasks(job: Ptr, estimates: _Estimates, down: Val, across: Val) -> Va
     return select(cuts_rows, by_rows, by_columns)
 
 
-def _emit_run_task(k: Function) -> None:
+def _emit_run_task(k: Function, has_threads: bool) -> None:
     """Computes one task. Tasks are numbered share by share, and shares row by row of the grid.
 
     `seat` is the thread's number in this launch. `follows` is 1 if the last task that it ran was the one before.
@@ -171,7 +171,8 @@ def _emit_run_task(k: Function) -> None:
     columns = _piece(job[Job.COLUMNS], shares_across * tasks_across, share_across * tasks_across + task_across)
     with k.when((k.int(rows.size) > 0) & (k.int(columns.size) > 0)):
         resumes = (follows != 0) & (k.int(columns.size) == job[Job.COLUMNS])
-        _run_region(k, job, Span(first_row + rows.start, first_row + rows.stop), columns, seat, resumes.to(I64))
+        rows = Span(first_row + rows.start, first_row + rows.stop)
+        _run_region(k, job, rows, columns, seat, resumes.to(I64), may_race=has_threads)
 
 
 def _piece(total: Int, count: Int, number: Int) -> Span:
@@ -179,8 +180,13 @@ def _piece(total: Int, count: Int, number: Int) -> Span:
     return Span(quotient(total * number, count), quotient(total * (number + 1), count))
 
 
-def _run_region(k: Function, job: Ptr, rows: Span, columns: Span, seat: Int, resumes: Int) -> None:
+def _run_region(k: Function, job: Ptr, rows: Span, columns: Span, seat: Int, resumes: Int, may_race: bool) -> None:
     scratch = Ptr(job[Job.SCRATCH].to(ADDRESS), U8) + seat * job[Job.SCRATCH_STRIDE]
     status = call_kernel(job[Job.FUNCTION], job + int(Job.ARGUMENTS), rows, columns, scratch, resumes)
-    with k.when(status != 0), k.when((job + int(Job.STATUS)).compare_exchange(0, status.to(I64))):
+    with k.when(status != 0):
+        if may_race:
+            with k.when(~(job + int(Job.STATUS)).compare_exchange(0, status.to(I64))):
+                k.ret()  # another region failed first
+        else:  # a microcontroller has no 64-bit atomics
+            job[Job.STATUS] = status.to(I64)
         (job + int(Job.FAILED_INDEX)).store(scratch.of(I64).load(2))

@@ -7,7 +7,7 @@ from netkiln.backends.cpu.llvm.values import ADDRESS, BIT, F32, I32, I64, U8, In
 from netkiln.backends.cpu.runtime.arena import emit_arena
 from netkiln.backends.cpu.runtime.pool import emit_pool
 from netkiln.backends.cpu.runtime.program import INSTRUCTION_WORDS, Code, Mode, Slot, Status
-from netkiln.backends.cpu.runtime.system import System, system_of
+from netkiln.backends.cpu.runtime.system import System, Threaded, system_of
 from netkiln.backends.cpu.schedule import Job, emit_scheduler
 
 
@@ -15,7 +15,7 @@ def emit_interpreter(module: Module, system: System | None = None) -> None:
     """Exports `netkiln_start(frame)` and `netkiln_resume(frame)`, and the pool's functions."""
     system = system or system_of(module.target)
     emit_pool(module, system)
-    emit_scheduler(module)
+    emit_scheduler(module, has_threads=isinstance(system, Threaded))
     emit_arena(module)
     _Interpreter(module.function("interpret", I32, ADDRESS), system).emit()
 
