@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from netkiln.ir import Dim, Node, Value, dims
 from netkiln.plan.chain import Chain
 from netkiln.plan.launch import THREADS, Batches, launch_of
-from netkiln.plan.lines import accesses_of
+from netkiln.plan.lines import accesses_of, keeps_to_samples, mixed_values
 from netkiln.plan.runs import Block
 
 _SHARE_OF_OWN_CACHE, _SHARE_OF_SHARED_CACHE = 0.5, 0.25
@@ -30,16 +30,12 @@ def with_batches(block: Block) -> list[Node]:
     return block.replaced(groups)
 
 
-def _keeps_to_samples(parts: Dim, samples: Dim) -> bool:
-    return dims.divide_exactly(parts, samples) is not None
-
-
 def _divides(node: Node, samples: Dim) -> bool:
     """Whether each sample has its own rows of the launch, which write that sample's part of the results."""
     kernel = launch_of(node).kernel
     rows = kernel.samples if isinstance(kernel, Chain) else kernel.work.rows.extent
     writes = (access.parts for access in accesses_of(node) if access.writes)
-    return _keeps_to_samples(rows, samples) and all(_keeps_to_samples(parts, samples) for parts in writes)
+    return keeps_to_samples(rows, samples) and all(keeps_to_samples(parts, samples) for parts in writes)
 
 
 def _independent_stretches(nodes: Sequence[Node], run: range, samples: Dim) -> Iterator[range]:
@@ -47,7 +43,7 @@ def _independent_stretches(nodes: Sequence[Node], run: range, samples: Dim) -> I
     start, written = run.start, set[Value]()
     for position in run:
         node = nodes[position]
-        mixed = {x.value for x in accesses_of(node) if not _keeps_to_samples(x.parts, samples)}
+        mixed = mixed_values(node, samples)
         if not mixed.isdisjoint(node.outputs):  # it reads all of a value that it writes a part of, so it stands alone
             yield range(start, position)
             start, written = position + 1, set()

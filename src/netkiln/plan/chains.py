@@ -11,7 +11,7 @@ from netkiln.ir import Dim, Node, Value, dims
 from netkiln.plan.chain import Chain, Pace, Prospects, Stage, Strip
 from netkiln.plan.estimates import Estimates
 from netkiln.plan.launch import buffers_of, launch_node, launch_of
-from netkiln.plan.lines import Lined, Reach, accesses_of, in_lines
+from netkiln.plan.lines import Lined, Reach, in_lines, mixed_values
 from netkiln.plan.regions import Need
 from netkiln.plan.runs import Block
 from netkiln.plan.windows import Axis
@@ -285,8 +285,7 @@ class _Draft:
         band = dims.minimum(dims.maximum(1, fitting, *efficient), steps)
 
         written = {value for node in nodes for value in node.outputs}
-        accesses = (access for node in nodes for access in accesses_of(node))
-        mixed = {access.value for access in accesses if dims.divide_exactly(access.parts, samples) is None}
+        mixed = {value for node in nodes for value in mixed_values(node, samples)}
         needs = [_need(value, slot_of[value], value in written, samples, value in mixed) for value in buffers]
         own_strips = tuple(strips[value] for value in private)
         chain = Chain(tuple(stages), own_strips, tuple(needs), len(buffers), samples, steps, band, judgement.prospects)

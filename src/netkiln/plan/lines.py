@@ -81,6 +81,16 @@ def accesses_of(node: Node) -> list[Access]:
     return accesses + [Access(value, value in node.outputs, 1, None) for value in others]
 
 
+def keeps_to_samples(parts: Dim, samples: Dim) -> bool:
+    """Whether each of so many equal parts lies within one sample."""
+    return dims.divide_exactly(parts, samples) is not None
+
+
+def mixed_values(node: Node, samples: Dim) -> set[Value]:
+    """Those in which one sample's rows of the launch may touch another sample's part."""
+    return {access.value for access in accesses_of(node) if not keeps_to_samples(access.parts, samples)}
+
+
 def in_lines(nodes: Sequence[Node], estimates: Estimates) -> list[Lined | None]:
     """Each launch with its lines, or None for one that has none."""
     finder = _Finder(estimates)

@@ -28,29 +28,34 @@ def rounded_up(count: Dim, multiple: int) -> Dim:
     return dims.ceildiv(count, multiple) * multiple
 
 
-class Selection(Template, abstract=True):
+class _Ranking(Template, abstract=True):
+    """Gives the positions of elements of `dtype`, in the order of their values."""
+
+    lanes: int
+    descending: bool
+    dtype: DType
+
+    takes_epilogue = False
+
+    @property
+    def total_dtype(self) -> DType:
+        return ir.I64
+
+
+class Selection(_Ranking, abstract=True):
     """The start of each line's sorted order.
 
     A first pass deals the line into groups and finds the best of each. At least `count` elements are as good as the
     `count`th best of those, and few more are, so a second pass collects only such candidates for sorting.
     """
 
-    lanes: int
-    descending: bool
-    dtype: DType
     lines: Dim
     length: Dim
     count: Dim
 
-    takes_epilogue = False
-
     @property
     def extents(self) -> tuple[Dim, ...]:
         return self.lines, self.count
-
-    @property
-    def total_dtype(self) -> DType:
-        return ir.I64
 
     @property
     def groups(self) -> Dim:
@@ -72,26 +77,17 @@ class Selection(Template, abstract=True):
         return 2 * self.room * (key_bytes(self.dtype) + PLACE_BYTES)
 
 
-class ColumnSelection(Template, abstract=True):
+class ColumnSelection(_Ranking, abstract=True):
     """The first few of each column of [outer, length, inner] in order. Each lane keeps one column's in registers."""
 
-    lanes: int
-    descending: bool
-    dtype: DType
     outer: Dim
     length: Dim
     inner: Dim
     count: int
 
-    takes_epilogue = False
-
     @property
     def extents(self) -> tuple[Dim, ...]:
         return self.outer, self.count, self.inner
-
-    @property
-    def total_dtype(self) -> DType:
-        return ir.I64
 
     @property
     def units(self) -> Dim:
@@ -102,25 +98,16 @@ class ColumnSelection(Template, abstract=True):
         return Work(self.units * _insertion_cycles(self.length, self.count), Cut(self.units))
 
 
-class ShortSelection(Template, abstract=True):
+class ShortSelection(_Ranking, abstract=True):
     """The first few of each of many short lines. A vector's worth of lines are turned into columns, in scratch."""
 
-    lanes: int
-    descending: bool
-    dtype: DType
     lines: Dim
     length: int
     count: int
 
-    takes_epilogue = False
-
     @property
     def extents(self) -> tuple[Dim, ...]:
         return self.lines, self.count
-
-    @property
-    def total_dtype(self) -> DType:
-        return ir.I64
 
     @property
     def units(self) -> Dim:
