@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from netkiln.backends.cpu.llvm.link import Linkable
     from netkiln.packing import Packing
 
-Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8"]
 
 
 class Options(NamedTuple):

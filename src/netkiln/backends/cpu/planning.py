@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 from netkiln import ir
 from netkiln.backends.cpu.target import Target
@@ -18,7 +17,7 @@ from netkiln.backends.cpu.templates.ranking.plan import claim_order, claim_suppr
 from netkiln.backends.cpu.templates.recurrence.plan import TwoLayers, claim_recurrence, with_layers_paired
 from netkiln.backends.cpu.templates.running.plan import claim_prefix, claim_running
 from netkiln.backends.cpu.templates.sampling.plan import claim_sample
-from netkiln.backends.cpu.templates.settings import Settings
+from netkiln.backends.cpu.templates.settings import CpuPrecision, Settings
 from netkiln.backends.cpu.templates.softmax.plan import claim_log_sum_exp, claim_softmax
 from netkiln.backends.cpu.templates.trees.plan import claim_forest
 from netkiln.backends.cpu.templates.wishes import Wishing, wished_layouts
@@ -47,9 +46,7 @@ from netkiln.plan.resizing import claim_depth_to_space, claim_resize
 from netkiln.plan.transposed import claim_transposed
 
 
-def plan(
-    graph: ir.Graph, target: Target, *, precision: Literal["fp32", "bf16"] = "fp32", templates: bool = True
-) -> ir.Graph:
+def plan(graph: ir.Graph, target: Target, *, precision: CpuPrecision = "fp32", templates: bool = True) -> ir.Graph:
     """The graph as `plan/launch.py` describes it. It must have no sequences or optionals, and known ranks."""
     settings, graph = Settings(target, precision), with_layers_paired(graph)
     wishing = Wishing(layouts=wished_layouts(graph, target.lanes))
