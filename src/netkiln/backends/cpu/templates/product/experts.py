@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from netkiln import ir
 from netkiln.backends.cpu.micro.tile import pad_depth
+from netkiln.backends.cpu.templates.product.blocks import block_operands
 from netkiln.backends.cpu.templates.product.coded_panels import pack_compressed
 from netkiln.backends.cpu.templates.product.compressed import Compressed
-from netkiln.backends.cpu.templates.product.integers import block_operands
 from netkiln.backends.cpu.templates.product.matrices import microkernel_for
 from netkiln.backends.cpu.templates.product.plan import Product, Weights
 from netkiln.backends.cpu.templates.settings import Settings
