@@ -28,6 +28,8 @@ from netkiln.backends.cpu.templates.ranking.selection import emit_column_selecti
 from netkiln.backends.cpu.templates.ranking.suppression import emit_suppression
 from netkiln.backends.cpu.templates.recurrence.code import emit_recurrence
 from netkiln.backends.cpu.templates.recurrence.plan import Recurrence
+from netkiln.backends.cpu.templates.rounding.code import emit_rounding
+from netkiln.backends.cpu.templates.rounding.plan import RoundedRows
 from netkiln.backends.cpu.templates.running.code import emit_running
 from netkiln.backends.cpu.templates.running.plan import Running
 from netkiln.backends.cpu.templates.sampling.code import emit_plane_sampling, emit_sampling
@@ -64,6 +66,7 @@ _GENERATORS: dict[type, Callable[..., None]] = {
     ExpertProduct: emit_product,
     Winograd: emit_winograd,
     Pixelwise: emit_pixelwise,
+    RoundedRows: emit_rounding,
     RowSoftmax: emit_softmax,
     Channelwise: emit_channelwise,
     TiledAttention: emit_attention,

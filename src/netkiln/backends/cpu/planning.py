@@ -11,9 +11,8 @@ from netkiln.backends.cpu.templates.compaction import claim_non_zero
 from netkiln.backends.cpu.templates.convolution import claim_channel_mixing, claim_conv
 from netkiln.backends.cpu.templates.pooling import claim_pool
 from netkiln.backends.cpu.templates.product import integers
-from netkiln.backends.cpu.templates.product.blocks import claim_blocks
 from netkiln.backends.cpu.templates.product.experts import claim_expert
-from netkiln.backends.cpu.templates.product.matrices import claim_contract
+from netkiln.backends.cpu.templates.product.matrices import claim_blocks, claim_contract
 from netkiln.backends.cpu.templates.ranking.plan import claim_order, claim_suppression
 from netkiln.backends.cpu.templates.recurrence.plan import TwoLayers, claim_recurrence, with_layers_paired
 from netkiln.backends.cpu.templates.running.plan import claim_prefix, claim_running
@@ -81,7 +80,7 @@ def _claim(node: Node, settings: Settings, wish: Layout | None) -> Value | Seque
         case IntegerConv() as op:
             return integers.claim_conv(op, operands[0], operands[1], *node.inputs[2:], target=target)
         case BlockMatMul() as op:
-            return claim_blocks(op, *operands, target=target)
+            return claim_blocks(op, *operands, settings=settings)
         case ExpertMatMul() as op:
             return claim_expert(op, operands[0], operands[1], *node.inputs[2:], settings=settings)
         case Forest() as op:

@@ -22,6 +22,11 @@ class Target:
         """Whether its bfloat16 dot product beats float32. AMD's runs at twice the rate, and Intel's at half."""
         return "avx512bf16" in self.features and self.cpu.startswith("znver")
 
+    @property
+    def widens_halves(self) -> bool:
+        """Whether one instruction turns a vector of float16 into float32."""
+        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
     def shaped_like(self, family: str) -> "Target":
         """The same CPU with the vectors and tiles of one of `FAMILIES`."""
         lanes, registers, has_masks = FAMILIES[family]

@@ -38,6 +38,10 @@ class Coded(Microkernel):
         return ir.F32
 
     @property
+    def ticks(self) -> int:
+        return self.group
+
+    @property
     def header_rows(self) -> int:
         return 1 + self.has_offsets
 

@@ -82,7 +82,7 @@ class Form(NamedTuple):
 def _form_of(tile: Tile, steps: Dim | Val | None, step_bytes: Int, has_one_panel: bool) -> Form:
     """For tiles of every height."""
     heights = tuple(sorted({1, *range(2, tile.rows, 2), tile.rows}, reverse=True))
-    short_steps = steps if isinstance(steps, int) and 0 < steps <= SHORT_TAP and not tile.header_bytes else None
+    short_steps = steps if isinstance(steps, int) and 0 < steps <= SHORT_TAP and tile.micro.ticks == 1 else None
     near = step_bytes if isinstance(step_bytes, int) and step_bytes <= LINE else None
     return Form(tile, heights, short_steps, near, has_one_panel)
 
@@ -151,7 +151,7 @@ class _Multiplication:
         tile, count = self.tile, self.panels.number
         wanted = _INDEPENDENT_SUMS // (self.height * tile.vectors)
         together = min(wanted, tile.rows // self.height, _MOST_PANELS_TOGETHER)
-        if together <= 1 or self.height > 2 or tile.header_bytes or isinstance(count, int):
+        if together <= 1 or self.height > 2 or tile.micro.ticks > 1 or isinstance(count, int):
             return [(0, count, 1)]
         whole = count - count % together
         return [(0, whole, together), (whole, count, 1)]
@@ -159,7 +159,7 @@ class _Multiplication:
     def _runs_of_steps(self) -> list[tuple[Int, Int, int]]:
         """Only a tile of full height runs often enough to be worth unrolling."""
         steps = self.rows.steps
-        if self.height < self.tile.rows or self.tile.header_bytes:
+        if self.height < self.tile.rows or self.tile.micro.ticks > 1:
             return [(0, steps, 1)]
         if isinstance(steps, int):
             return [(0, steps, steps)]
@@ -199,7 +199,7 @@ class _Multiplication:
         tile = self.tile
         if self.ahead is None:
             return
-        if self.height == 1 or len(weights) > 1:
+        if self.height == 1 or len(weights) > 1 or (self.height < tile.rows and tile.step_bytes > 4 * LINE):
             # So few rows use the weights as fast as memory gives them, so it is these very streams that must run ahead.
             distance = STREAM_DISTANCE if len(weights) == 1 else len(weights) * self.panels.apart
             for stream in weights:

@@ -37,6 +37,21 @@ class Microkernel:
         return ir.F32 if self.left in ir.FLOATS else ir.I32
 
     @property
+    def depth(self) -> int:
+        """How many products each sum gains in one step."""
+        return self.group
+
+    @property
+    def column_bytes(self) -> int:
+        """How much of a panel one step reads for each column."""
+        return self.group * bit_width(self.right) // 8
+
+    @property
+    def ticks(self) -> int:
+        """What one step costs for each vector of sums. A step of several is long enough without unrolling."""
+        return 1
+
+    @property
     def header_rows(self) -> int:
         """How many rows of 32-bit words lead each tap of a panel."""
         return 0
@@ -58,7 +73,7 @@ class Microkernel:
             return tiles[0]
         count, lanes = columns, target.lanes
         # With 16 registers a tile three vectors wide is only four rows tall, so it is for widths that it fits better.
-        if widest(target) == 2 and not self.header_rows and -count % (3 * lanes) < min(-count % (2 * lanes), lanes):
+        if widest(target) == 2 and self.ticks == 1 and -count % (3 * lanes) < min(-count % (2 * lanes), lanes):
             return self.tile(target, 3)
 
         def cost(tile: Tile) -> float:
@@ -96,7 +111,7 @@ class Tile(NamedTuple):
     @property
     def step_bytes(self) -> int:
         """How much of a panel one step reads."""
-        return self.columns * self.micro.group * bit_width(self.micro.right) // 8
+        return self.columns * self.micro.column_bytes
 
     @property
     def header_bytes(self) -> int:

@@ -187,7 +187,7 @@ class _BlockBySheaf:
         may_decode = not isinstance(layer.decodes, int) or layer.decodes
         self.sums = (self.decoded + (decoded_slab_bytes(tile) if may_decode else 0)).of(tile.total_type)
 
-        worth_a_switch = quotient(_STEPS_PER_TURN, most(layer.taps * layer.steps, 1) * self.panels)
+        worth_a_switch = quotient(_STEPS_PER_TURN, most(layer.taps * layer.steps * tile.micro.ticks, 1) * self.panels)
         fitting = quotient(SUMS_BYTES // (4 * tile.rows), self.width)
         self.turn_rows = most(least(worth_a_switch, fitting), 1) * tile.rows
 

@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from netkiln import ir
-from netkiln.backends.cpu.micro.coded import for_codes
+from netkiln.backends.cpu.micro.coded import FloatsByCodes
 from netkiln.backends.cpu.micro.decoding import MAX_BLOCK, MAX_SPAN, field_shift
 from netkiln.backends.cpu.micro.tile import pack_panels
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates.product.compressed import Compressed, find_compressed
 from netkiln.backends.cpu.templates.product.plan import Weights
-from netkiln.ir import DType, Value
+from netkiln.ir import Value
 from netkiln.ir.dtypes import bit_width, limits
 from netkiln.plan.windows import MAX_TAPS
 
@@ -33,22 +33,21 @@ def _tap_depth(block: int, depth: int, group: int) -> int | None:
     return math.ceil(whole / math.ceil(whole / MAX_BLOCK) / group) * group
 
 
-def pack_compressed(w: Compressed, target: Target, left: DType = ir.F32, right: DType | None = None) -> Weights | None:
-    """The panels, with codes of the type `right`, for a left operand of the type `left`."""
+def pack_compressed(w: Compressed, target: Target) -> Weights | None:
+    """The panels, for a left operand of float32."""
     (groups, taps, depth, columns), bits = map(int, w.codes.shape), bit_width(w.codes.dtype)
     group = 32 // bits
     size = _tap_depth(w.block, depth, group)
     if size is None or taps * (blocks := -(-depth // size)) > MAX_TAPS:
         return None
-    if right is None:
-        right = (ir.dtypes.I4 if bits == 4 else ir.I8) if w.palette is None else w.codes.dtype
-    # Codes change type by moving their range, which the offsets undo. Dot products need no row for the usual move.
+    right = (ir.dtypes.I4 if bits == 4 else ir.I8) if w.palette is None else w.codes.dtype
+    # Codes change type by moving their range, which the offsets undo.
     moved = int(limits(right)[0] - limits(w.codes.dtype)[0])
     offsets = w.offsets - moved
-    is_centred = w.palette is None and offsets.is_constant and (offsets.constant() == centre_of(right)).all()
+    is_centred = w.palette is None and offsets.is_constant and not offsets.constant().any()
     header = [w.scales] if is_centred else [w.scales, offsets]
     span = 0 if w.palette is None else _span(w, target.lanes)
-    tile = for_codes(left)(left, right, group, not is_centred, span, w.stride).best_tile(target, columns)
+    tile = FloatsByCodes(ir.F32, right, group, not is_centred, span, w.stride).best_tile(target, columns)
 
     starts = np.arange(blocks, dtype=np.int32) * size
     header = [ir.take(row, starts // min(w.block, depth), 2) for row in header]
@@ -70,11 +69,6 @@ def _words(codes: Value, bits: int, size: int) -> Value:
     for field in range(1, group):
         words |= fields[..., field, :].astype(ir.U32) << field_shift(field)
     return words
-
-
-def centre_of(codes: DType) -> int:
-    """The offset that puts 0 in the middle of a type's range, which is what a header without offsets means."""
-    return -(2 ** (bit_width(codes) - 1)) if codes in ir.UNSIGNED else 0
 
 
 def _span(w: Compressed, lanes: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from netkiln import ir
 from netkiln.backends.cpu.micro.tile import pad_depth
-from netkiln.backends.cpu.templates.product.blocks import block_operands
+from netkiln.backends.cpu.templates.product.blocks import block_operands, blocks_of
 from netkiln.backends.cpu.templates.product.coded_panels import pack_compressed
 from netkiln.backends.cpu.templates.product.compressed import Compressed
 from netkiln.backends.cpu.templates.product.matrices import microkernel_for
@@ -39,9 +39,7 @@ def claim_expert(
         panels = Weights.of(stack[:, None], microkernel_for(stack, settings).best_tile(target, columns))
         x = x.astype(panels.tile.micro.left)
     elif palette is None:
-        offsets = ir.full(scales.shape, 0, ir.F32) if zeros is None else -zeros.astype(ir.F32)
-        weights = Compressed(stack[:, None], op.block_size, scales[:, None], offsets[:, None])
-        x, panels = block_operands(x, weights, op.rounds_input, target)
+        x, panels = block_operands(x, blocks_of(stack, op.block_size, scales, zeros), op.rounds_input, settings)
     elif zeros is None and stack.dtype == ir.dtypes.U4 and palette.shape == (16,):
         offsets = ir.full(scales[:, None].shape, 0, ir.I32)
         panels = pack_compressed(

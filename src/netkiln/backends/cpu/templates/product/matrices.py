@@ -6,12 +6,15 @@ from netkiln import ir
 from netkiln.backends.cpu.micro.floats import FLOATS, Floats, bf16_pairs
 from netkiln.backends.cpu.micro.tile import Microkernel, pad_depth
 from netkiln.backends.cpu.target import Target
-from netkiln.backends.cpu.templates.product.coded_panels import compressed_weights
+from netkiln.backends.cpu.templates.product.blocks import block_operands, blocks_of
+from netkiln.backends.cpu.templates.product.compressed import find_compressed
 from netkiln.backends.cpu.templates.product.plan import Weights
 from netkiln.backends.cpu.templates.settings import Settings
 from netkiln.ir import Value, dims
+from netkiln.ops.quantization import BlockMatMul
 from netkiln.plan.contractions import MatrixProduct, rows_in_place
 from netkiln.plan.views import VIEWS
+from netkiln.plan.windows import static_sizes
 
 _WORTH_HALVING = 1 << 16
 """Fewer weights than this stay in cache anyway, so widening them in the tile would only cost time."""
@@ -29,9 +32,7 @@ def microkernel_for(weights: Value, settings: Settings) -> Microkernel:
         return FLOATS
     while weights.node is not None and isinstance(weights.op, (*VIEWS, ir.Cast)) and weights.dtype == ir.F32:
         weights = weights.node.operands[0]
-    is_cheap_to_widen = weights.dtype in ir.dtypes.HALVES and (
-        weights.dtype != ir.F16 or "f16c" in settings.target.features
-    )
+    is_cheap_to_widen = weights.dtype in ir.dtypes.HALVES and (weights.dtype != ir.F16 or settings.target.widens_halves)
     return Floats(stored=weights.dtype) if is_cheap_to_widen else FLOATS
 
 
@@ -49,10 +50,22 @@ def claim_contract(op: ir.Contract, a: Value, b: Value, settings: Settings) -> V
 
     right = product.right_matrices()
     right = right.reshape(right.shape[0], 1, depth, columns)
-    weights = compressed_weights(right, settings.target)
+    left, weights = product.left_rows(), None
+    if (compressed := find_compressed(right)) is not None:
+        left, weights = block_operands(left, compressed, False, settings)
     weights = weights or Weights.of(right, microkernel_for(right, settings).best_tile(settings.target, columns))
-    left = product.left_rows().astype(weights.tile.micro.left)
+    left = left.astype(weights.tile.micro.left)
     return product.result_from(multiply(left, weights, product.batch_rank, settings.target))
+
+
+def claim_blocks(
+    op: BlockMatMul, x: Value, q: Value, scales: Value, zeros: Value | None = None, *, settings: Settings
+) -> Value | None:
+    if x.dtype != ir.F32 or static_sizes(q.shape) is None or not q.is_constant:
+        return None
+    weights = blocks_of(q[None], op.block_size, scales[None], None if zeros is None else zeros[None])
+    left, panels = block_operands(x, weights, op.rounds_input, settings)
+    return None if panels is None else multiply(left, panels, 0, settings.target).reshape(*x.shape[:-1], q.shape[1])
 
 
 def multiply(left: Value, weights: Weights, batch_rank: int, target: Target) -> Value:

@@ -139,11 +139,10 @@ class Product(Template, abstract=True):
     @property
     def work(self) -> Work:
         tile, groups, rows = self.tile, count_of(self.groups), count_of(self.rows)
-        # A step of coded weights, which have headers, is one multiply-add for each of its codes.
-        step_ticks = tile.vectors * (tile.micro.group if tile.header_bytes else 1)
         # A tile of fewer rows takes about as long, since it waits for the weights. Allow for one such tile.
         padded_rows = groups * (rows + tile.rows - 1)
-        ticks = padded_rows * self.panels * (self.taps * self.steps + costs.STEPS_PER_TILE_OVERHEAD) * step_ticks
+        vector_ticks = self.taps * self.steps * tile.micro.ticks + costs.STEPS_PER_TILE_OVERHEAD
+        ticks = padded_rows * self.panels * tile.vectors * vector_ticks
 
         # Threads that share out the rows each read one group's weights; those that share out columns, all the rows.
         weights_bytes = self.panels * self.taps * self.tap_bytes * (groups if self.groups_last else 1)
@@ -176,7 +175,7 @@ class Product(Template, abstract=True):
 
     @property
     def flops(self) -> Dim:
-        return 2 * dims.product(self.extents) * self.taps * self.steps * self.tile.micro.group
+        return 2 * dims.product(self.extents) * self.taps * self.steps * self.tile.micro.depth
 
     @property
     def sibling_key(self) -> Hashable:

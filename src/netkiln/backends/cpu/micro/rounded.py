@@ -1,0 +1,169 @@
+"""Microkernels for rows that are rounded to 8 bits in blocks, times weights that are 4- or 8-bit codes.
+
+One step takes a whole block. Its integer sums are exact, and are then scaled and added to the float totals.
+
+a block of a row      the integers, then a *trailer* of two floats: their scale, and their sum times that
+a step of a panel     a scale for each column, perhaps an offset for each, and then the codes
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from netkiln import ir
+from netkiln.backends.cpu.llvm import scalar
+from netkiln.backends.cpu.llvm.emit import Variable
+from netkiln.backends.cpu.llvm.values import F32, I8, I16, I32, Int, Ptr, Val, fma
+from netkiln.backends.cpu.micro.integers import ShortPairs, for_bytes, pair_products
+from netkiln.backends.cpu.micro.tile import Microkernel, Tap, Tile
+from netkiln.backends.cpu.target import Target
+from netkiln.ir.dtypes import bit_width
+
+TRAILER_BYTES = 8
+_RUN = 32
+"""So much of a block is unrolled. It is also as much as 16-bit sums can take: 16 * 15 * 127 is below 2**15."""
+_LOW_HALVES = 0x0F0F0F0F
+_BYTE_PRODUCTS = {8: ("avx2", "llvm.x86.avx2.pmadd.ub.sw"), 16: ("avx512bw", "llvm.x86.avx512.pmaddubs.w.512")}
+
+
+class _NarrowSums(Microkernel):
+    """x86 without a dot product of bytes. Its pairs of products saturate at 16 bits, which 4-bit codes cannot reach.
+
+    So the sums stay two 16-bit halves to a lane for a whole run, and cost one multiplication and one addition.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(ir.U8, ir.I8, group=4)
+
+    @property
+    def spare_registers(self) -> int:
+        return 2  # the products need one until they are added
+
+    def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
+        k, halves = total.k, total.bits_as(I16)
+        halves += k.call(_BYTE_PRODUCTS[total.ty.lanes][1], halves.ty, left.bits_as(I8), right.bits_as(I8))
+        # LLVM would regroup the sums of a run, which the registers cannot hold.
+        return k.opaque(halves).bits_as(I32)
+
+
+def exact_for(bits: int, target: Target) -> Microkernel | None:
+    """What multiplies codes of this width by a row's integers, if that is quicker than floats."""
+    exact = for_bytes(target)
+    if not isinstance(exact, ShortPairs):
+        return exact
+    if target.lanes not in _BYTE_PRODUCTS or _BYTE_PRODUCTS[target.lanes][0] not in target.features:
+        return None
+    return _NarrowSums() if bits == 4 else exact
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundedByCodes(Microkernel):
+    """`right` is the type of the codes, and `group` counts a block's trailer with its integers."""
+
+    exact: Microkernel
+    block: int
+    header: ir.DType
+    """The float type of the scales and the offsets."""
+    shared_offset: int | None
+    """What is added to every code, unless each column has its own. The rows' trailers are then times this."""
+
+    @staticmethod
+    def types_for(exact: Microkernel, bits: int) -> tuple[ir.DType, ir.DType]:
+        """Those of the rows' integers and of the codes. The codes are the unsigned operand, where there is one."""
+        if isinstance(exact, ShortPairs):
+            return exact.left, exact.right
+        return ir.I8, ir.dtypes.U4 if bits == 4 else exact.left
+
+    @property
+    def total(self) -> ir.DType:
+        return ir.F32
+
+    @property
+    def depth(self) -> int:
+        return self.block
+
+    @property
+    def column_header_bytes(self) -> int:
+        return self.header.itemsize * (2 if self.shared_offset is None else 1)
+
+    @property
+    def column_bytes(self) -> int:
+        return self.column_header_bytes + self.block * bit_width(self.right) // 8
+
+    @property
+    def ticks(self) -> int:
+        return self.block // self.exact.group + 2
+
+    @property
+    def spare_registers(self) -> int:
+        return self.exact.spare_registers  # the totals are used once a block, so they can wait in memory
+
+    def start_tap(self, tile: Tile, totals: Sequence[Variable], header: Ptr, palette: Ptr | None) -> Tap:
+        return _BlockTap(tile, totals, self)
+
+
+class _BlockTap(Tap):
+    def __init__(self, tile: Tile, totals: Sequence[Variable], micro: RoundedByCodes) -> None:
+        super().__init__(tile, totals)
+        self.micro = micro
+
+    def step(self, rows: Sequence[Ptr], panels: Sequence[Ptr], number: Int) -> None:
+        (panel,), tile, micro = panels, self.tile, self.micro
+        k, codes = panel.address.k, panel + tile.columns * micro.column_header_bytes
+        sums = tile.zeros(k, len(self.sums), I32)
+
+        def add_run(start: Int, depth: int) -> None:
+            own_rows = [row + start * micro.left.itemsize for row in rows]
+            own_codes = codes + start * (tile.columns * bit_width(micro.right) // 8)
+            for total, part in zip(sums, self._run(own_rows, own_codes, depth), strict=True):
+                total.set(total.get() + part)
+
+        whole = micro.block - micro.block % _RUN
+        if whole:
+            with k.loop(0, whole, _RUN) as start:
+                add_run(start, _RUN)
+        if whole < micro.block:
+            add_run(whole, micro.block - whole)
+        self._add_scaled(sums, rows, panel)
+
+    def _run(self, rows: Sequence[Ptr], codes: Ptr, depth: int) -> list[Val]:
+        """The tile's 32-bit sums over some of the depth."""
+        tile, exact, k = self.tile, self.micro.exact, codes.address.k
+        sums = [k.const(0, I32.times(tile.lanes))] * len(self.sums)
+        for word in range(depth // exact.group):
+            columns = [self._codes(codes, word, vector) for vector in range(tile.vectors)]
+            for number, row in enumerate(rows):
+                integers = row.of(I32)[word].splat(tile.lanes)
+                for at, column in enumerate(columns, number * tile.vectors):
+                    operands = (integers, column) if isinstance(exact, ShortPairs) else (column, integers)
+                    sums[at] = exact.multiply_add(*operands, sums[at])
+        if isinstance(exact, _NarrowSums):
+            return [pair_products(halves, k.const(0x10001, halves.ty)) for halves in sums]
+        return sums
+
+    def _codes(self, codes: Ptr, word: int, vector: int) -> Val:
+        """One vector of the codes that meet a 32-bit word of each row."""
+        tile, exact = self.tile, self.micro.exact
+        is_halved = bit_width(self.micro.right) == 4
+        # The low halves of a byte of 4-bit codes meet one word, and the high halves the next.
+        stored, half = divmod(word, 2) if is_halved else (word, 0)
+        loaded = exact.load_columns(codes + (stored * tile.columns + vector * tile.lanes) * exact.group, tile.lanes)
+        return loaded >> 4 * half & _LOW_HALVES if is_halved else loaded
+
+    def _add_scaled(self, sums: Sequence[Variable], rows: Sequence[Ptr], panel: Ptr) -> None:
+        """sum((code + offset) * integer) is sum(code * integer) + offset * sum(integer). The trailer has the last."""
+        tile, micro = self.tile, self.micro
+        header = panel.of(scalar.storage_type(micro.header))
+
+        def from_header(start: int) -> Val:
+            return scalar.decode((header + start).load(tile.lanes), micro.header).to(F32)
+
+        for at, total in enumerate(self.sums):
+            row, vector = divmod(at, tile.vectors)
+            trailer, exact = (rows[row] + micro.block * micro.left.itemsize).of(F32), sums[at].get().to(F32)
+            if micro.shared_offset is None:
+                unscaled = fma(exact, trailer[0], trailer[1] * from_header(tile.columns + vector * tile.lanes))
+            else:
+                unscaled = fma(exact, trailer[0], trailer[1]) if micro.shared_offset else exact * trailer[0]
+            total.set(fma(unscaled, from_header(vector * tile.lanes), total.get()))
