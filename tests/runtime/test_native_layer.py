@@ -1,4 +1,4 @@
-"""The linkers, the interpreter on other systems, and the guard pages themselves."""
+"""The interpreter on other systems, and the guard pages themselves."""
 
 import ctypes
 import signal
@@ -8,21 +8,11 @@ import pytest
 from support.processes import linux_only, start_python
 
 from netkiln.backends.cpu.llvm.emit import Module
-from netkiln.backends.cpu.llvm.link import link, link_with_llvm
+from netkiln.backends.cpu.llvm.link import link
 from netkiln.backends.cpu.llvm.machine import assembly, compile_module, host_target
-from netkiln.backends.cpu.llvm.values import ADDRESS, F64, U8, U16, U32, Ptr
+from netkiln.backends.cpu.llvm.values import ADDRESS, U16, U32, Ptr
 from netkiln.backends.cpu.runtime.interpreter import emit_interpreter
 from netkiln.backends.cpu.target import Target
-
-
-@pytest.mark.parametrize("linker", [link, link_with_llvm])
-def test_linked_code_reaches_its_data_and_the_c_library(linker):
-    module = Module(host_target())
-    k = module.function("f", F64, F64, exported=True)
-    table, (x,) = Ptr(k.address_of(module.data(bytes(range(0, 250, 10)))), U8), k.parameters
-    k.ret(k.call("fmod", F64, x, k.const(2.5, F64)) + table[x.to(U8)].to(F64))
-    library = linker(compile_module(module))
-    assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(library["f"])(7) == 72
 
 
 def test_a_store_of_one_narrowed_lane_touches_nothing_else():

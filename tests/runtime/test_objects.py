@@ -9,10 +9,9 @@ import pytest
 from support.compiled import trace
 
 import netkiln
-from netkiln.backends.cpu.llvm import link
 from netkiln.backends.cpu.llvm.machine import compile_text, host_target
 from netkiln.background import Jobs
-from netkiln.runtime import cache, compiler, executable, objects, weights
+from netkiln.runtime import cache, compiler, objects, weights
 
 X = np.random.default_rng(0).integers(-4, 5, (7, 19)).astype(np.float32)
 W = np.random.default_rng(1).integers(-4, 5, (19, 21)).astype(np.float32)
@@ -94,13 +93,6 @@ def test_memory_keeps_the_most_lately_used():
     recent = objects._Recent(5)
     recent.put("a", b"aa"), recent.put("b", b"bb"), recent.get("a"), recent.put("c", b"cc")
     assert [recent.get(key) for key in "abc"] == [b"aa", None, b"cc"]
-
-
-def test_llvm_links_objects_that_call_each_other(monkeypatch):
-    """Every system but x86-64 Linux takes this way."""
-    monkeypatch.setattr(compiler, "prelinked", lambda codes, triple: tuple(codes))
-    monkeypatch.setattr(executable, "link", lambda codes: link.link_with_llvm(*codes))
-    check_product(trace(lambda x: x @ W, x=X.shape), W)
 
 
 @pytest.mark.parametrize(

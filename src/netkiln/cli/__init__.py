@@ -1,5 +1,6 @@
 """The `netkiln` command. Each subcommand is a module here, and imports the compiler only when it runs."""
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -38,6 +39,8 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Show the v
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has a code page, which lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(printable(f"warning: {message}"), file=sys.stderr)
         try:

@@ -9,7 +9,7 @@ from netkiln.backends.cpu.runtime.program import Program
 from netkiln.runtime.conventions import Conventions
 
 if TYPE_CHECKING:
-    from netkiln.backends.cpu.llvm.link import Linkable
+    from netkiln.backends.cpu.llvm.link import Image
     from netkiln.packing import Packing
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8"]
@@ -76,8 +76,8 @@ class Interface(NamedTuple):
 
 class Compiled(NamedTuple):
     program: Program
-    interpreter: Linkable
-    kernels: Linkable
+    interpreter: Image
+    kernels: Image
     input_packings: Sequence[Packing] = ()
     output_packings: Sequence[Packing] = ()
     appended: Mapping[str, str] = {}

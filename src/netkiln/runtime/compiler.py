@@ -13,8 +13,8 @@ from typing import Any, Self
 from netkiln import forks, formats, ir
 from netkiln.backends.cpu.kernels import Kernels
 from netkiln.backends.cpu.llvm.emit import Function, Module
-from netkiln.backends.cpu.llvm.link import prelinked
 from netkiln.backends.cpu.llvm.machine import host_target
+from netkiln.backends.cpu.llvm.objects import merged
 from netkiln.backends.cpu.planning import plan
 from netkiln.backends.cpu.runtime.driver import build_program
 from netkiln.backends.cpu.runtime.interpreter import emit_array_entry, emit_interpreter
@@ -150,7 +150,7 @@ class Compiler:
         kernels.finish()
         program = build_program(planned, kernels, weights.store, profile=self.options.profile)
         code = objects.collect()
-        interpreter_code = prelinked([code[interpreter]], self.target.triple)
-        kernel_code = prelinked([code[key] for key in functions], self.target.triple)
+        interpreter_code = merged([code[interpreter]])
+        kernel_code = merged([code[key] for key in functions])
         packings = prepared.input_packings, prepared.output_packings
         return Compiled(program, interpreter_code, kernel_code, *packings, prepared.appended)

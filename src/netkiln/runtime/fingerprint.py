@@ -17,6 +17,7 @@ from netkiln.background import in_parallel
 
 _PACKAGE = Path(__file__).parents[1]
 _SETTLED = 2 * 10**9  # nanoseconds; a file changed more recently may change again within its clock's tick
+_FROM_1601_TO_1970 = 11_644_473_600 * 10**9  # nanoseconds between Windows' epoch and Python's
 _PIECE, _BUFFER, _MOST_HASHERS = 32 << 20, 256 << 10, 8  # a large file is hashed in pieces, on several threads
 
 
@@ -60,13 +61,30 @@ def _joined(pieces: list[str]) -> str:
 
 def _see(path: Path, earlier: Seen | None) -> Seen:
     status = path.stat()
-    stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev)
+    changed = _change_time(path, status)
+    stamp = (status.st_size, status.st_mtime_ns, changed, status.st_ino, status.st_dev)
     if earlier is not None and earlier.stamp == stamp:
         return earlier
-    settled = time.time_ns() - status.st_ctime_ns > _SETTLED
+    settled = time.time_ns() - changed > _SETTLED
     starts = range(0, max(status.st_size, 1), _PIECE)
     pieces = in_parallel(functools.partial(_hash_piece, path), starts, min(os.cpu_count() or 1, _MOST_HASHERS))
     return Seen(stamp if settled else (), _joined(pieces))
+
+
+def _change_time(path: Path, status: os.stat_result) -> int:
+    """When the file was last altered in any way. A program that puts the time of writing back moves this on."""
+    if sys.platform != "win32":
+        return status.st_ctime_ns
+    import ctypes
+    import msvcrt
+
+    # Windows has the time too, but Python's `st_ctime` is the time of creation there.
+    basic_info = (ctypes.c_int64 * 5)()  # the times of creation, access, writing and change; then the attributes
+    with path.open("rb") as file:
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+        if not ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, basic_info, ctypes.sizeof(basic_info)):
+            raise ctypes.WinError()
+    return 100 * max(basic_info[2:4]) - _FROM_1601_TO_1970  # FAT keeps no time of change
 
 
 def _hash_piece(path: Path, start: int) -> str:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from netkiln.backends.cpu.llvm import pages
 from netkiln.backends.cpu.runtime.program import INSTRUCTION_WORDS, Code, Mode, Slot, Status
 from netkiln.errors import UnsupportedError
 from netkiln.runtime.arrays import Array, Strings
@@ -43,13 +44,13 @@ class _Guarded:
         ctypes.memset(self._region.address, _POISON, self._region.size)
         if content is not None:
             ctypes.memmove(self.address, content, size)
-            _protect(first, room, mmap.PROT_READ)
+            _protect(first, room, pages.READ_ONLY)
         for at in range(count + 1):
-            _protect(self._region.address + at * self.stride, _PAGE, 0)
+            _protect(self._region.address + at * self.stride, _PAGE, pages.NO_ACCESS)
 
 
 def _protect(address: int, size: int, access: int) -> None:
-    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), access):
+    if not pages.protect(address, size, access):
         raise UnsupportedError("the system refuses to protect any more pages")
 
 

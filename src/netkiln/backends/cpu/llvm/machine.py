@@ -2,16 +2,14 @@
 
 import functools
 import os
-from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from netkiln import forks
 from netkiln.backends.cpu.llvm.codegen import generate
 from netkiln.backends.cpu.llvm.emit import Module
-from netkiln.backends.cpu.llvm.host import host_cpu, host_features, host_triple
+from netkiln.backends.cpu.llvm.host import cache_sizes, host_cpu, host_features, host_triple
 from netkiln.backends.cpu.target import FAMILIES, Target
 from netkiln.errors import UnsupportedError
 
@@ -42,21 +40,11 @@ def host_target() -> Target:
 
 @functools.cache
 def _host() -> Target:
-    triple = host_triple()
     features = frozenset(name for name, present in host_features().items() if present)
-    if triple.startswith(("aarch64", "arm64")):
-        features |= {"neon"}
-    target = Target(triple, host_cpu(), features)
-    caches = dict(_cache_sizes())
+    target = Target(host_triple(), host_cpu(), features)
+    caches = dict(cache_sizes())
     target = replace(target, l2_bytes=caches.get(2, target.l2_bytes), l3_bytes=caches.get(3, target.l3_bytes))
     return target.shaped_like(next(family for family, needs in _NEEDS.items() if needs <= features))
-
-
-def _cache_sizes() -> Iterator[tuple[int, int]]:
-    """The level and the bytes of each data cache, where the system tells them."""
-    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
-        if size.with_name("type").read_text().strip() != "Instruction":
-            yield int(size.with_name("level").read_text()), int(size.read_text().strip().removesuffix("K")) << 10
 
 
 @functools.cache

@@ -97,6 +97,14 @@ class Posix(Threaded):
 
 class Windows(Threaded):
     def nanoseconds(self, k: Function) -> Val:
+        words = k.stack(I64, 2)
+        k.call("QueryPerformanceCounter", I32, words.address)
+        k.call("QueryPerformanceFrequency", I32, (words + 1).address)
+        ticks, per_second = words[0], words[1]
+        # Whole seconds are taken apart, since ticks * 10^9 would overflow after a quarter of an hour.
+        return ticks // per_second * 10**9 + ticks % per_second * 10**9 // per_second
+
+    def rough_nanoseconds(self, k: Function) -> Val:
         ticks = k.stack(I64, 1)
         k.call_void("QueryUnbiasedInterruptTime", ticks.address)
         return ticks[0] * 100
