@@ -115,6 +115,8 @@ class Slice(Reindex):
         first, last = 0 if start == 0 else clamped(start, least), clamped(stop, most)
         if (first, last) == (0, size):
             extent = size
+        elif isinstance(start, int) and -_ENDLESS < start < 0 and last == size:
+            extent = dims.minimum(size, -start)
         elif isinstance(start, int) and isinstance(stop, int) and -_ENDLESS < stop < 0 < start < _ENDLESS:
             extent = dims.maximum(size + stop - start, 0)
         else:

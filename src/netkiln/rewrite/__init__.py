@@ -1,6 +1,6 @@
 """A pattern engine, and the rules that recognise and simplify what exporters spell out."""
 
-from netkiln.rewrite import activations, algebra, attention, layouts, loops, norms, products, quantized
+from netkiln.rewrite import activations, algebra, attention, layouts, loops, norms, products, quantized, slices
 from netkiln.rewrite.engine import RULES, firings, readers, rewrite, rule
 from netkiln.rewrite.patterns import both, either
 
@@ -20,4 +20,5 @@ __all__ = [
     "readers",
     "rewrite",
     "rule",
+    "slices",
 ]

@@ -73,6 +73,17 @@ def loop_rule(*, for_compiling: bool = False) -> Callable[[LoopRule], LoopRule]:
     return register
 
 
+GraphRule = Callable[[Graph], Graph | None]
+
+GRAPH_RULES: dict[str, GraphRule] = {}
+
+
+def graph_rule(build: GraphRule) -> GraphRule:
+    """Register a function that may replace the whole graph. It runs only when compiling, after the other rules."""
+    GRAPH_RULES[build.__name__] = build
+    return build
+
+
 def _rounds_coarsely(node: Node) -> bool:
     """Whether it is arithmetic on floats of 8 bits or fewer, where one rounding less may double the answer."""
     types = [x.type for x in (*node.operands[:1], *node.outputs)]
@@ -83,7 +94,7 @@ def _rounds_coarsely(node: Node) -> bool:
 class _Rewriter(ir.Replay):
     def __init__(self, graph: Graph, disabled: Collection[str], limit: int | None, compiling: bool) -> None:
         super().__init__()
-        names = [*RULES, *LOOP_RULES]
+        names = [*RULES, *LOOP_RULES, *GRAPH_RULES]
         if unknown := sorted(set(disabled) - set(names)):
             raise Error(f"no rewrite rule is called {', '.join(unknown)}; the rules are {', '.join(names)}")
         self.loop_rules = {
@@ -91,6 +102,7 @@ class _Rewriter(ir.Replay):
             for name, (build, for_compiling) in LOOP_RULES.items()
             if name not in disabled and (compiling or not for_compiling)
         }
+        self.graph_rules = {name: build for name, build in GRAPH_RULES.items() if compiling and name not in disabled}
         wanted = {name: rule for name, rule in RULES.items() if compiling or not rule.for_compiling}
         self.rules = {name: rule for name, rule in wanted.items() if name not in disabled}
         self.by_root: dict[type[ir.Op], list[tuple[str, Rule]]] = {}
@@ -99,6 +111,14 @@ class _Rewriter(ir.Replay):
         self.readers = Counter(graph.outputs.values())
         for node in graph.walk():
             self.readers.update({*node.operands, *(y for body in node.op.bodies() for y in body.outputs.values())})
+
+    def run(self, graph: Graph) -> Graph:
+        graph = ir.rebuild(graph, self, replay=self)
+        for name, build in self.graph_rules.items():
+            if len(self.firings) != self.limit and (changed := build(graph)) is not None:
+                self.firings.append(Firing(name, None))
+                graph = changed
+        return graph
 
     def emit(self, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
         results = super().emit(node, inputs)
@@ -171,8 +191,7 @@ def rewrite(
     graph: Graph, *, disabled: Collection[str] = (), limit: int | None = None, compiling: bool = False
 ) -> Graph:
     """The graph with every rule applied but those named. `limit` stops after that many firings, for bisection."""
-    rewriter = _Rewriter(graph, disabled, limit, compiling)
-    result = ir.rebuild(graph, rewriter, replay=rewriter)
+    result = _Rewriter(graph, disabled, limit, compiling).run(graph)
     if (reread := graph.reread) is not None:
         result.reread = lambda **options: rewrite(
             reread(**options), disabled=disabled, limit=limit, compiling=compiling
@@ -183,5 +202,5 @@ def rewrite(
 def firings(graph: Graph, *, disabled: Collection[str] = (), compiling: bool = False) -> list[Firing]:
     """What `rewrite` does to the graph, in the order in which `limit` counts."""
     rewriter = _Rewriter(graph, disabled, None, compiling)
-    ir.rebuild(graph, rewriter, replay=rewriter)
+    rewriter.run(graph)
     return rewriter.firings
