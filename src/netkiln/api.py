@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 from netkiln import formats
 from netkiln.backends.cpu.runtime.program import MOST_THREADS
@@ -71,7 +71,7 @@ def compile(
     rewrites: bool = True,
     disable: Collection[str] = (),
     templates: bool = True,
-    state: Mapping[str, str],
+    state: Mapping[str, str] | Literal["auto"],
     signature: str | None = None,
 ) -> StatefulModel: ...
 def compile(
@@ -85,7 +85,7 @@ def compile(
     rewrites: bool = True,
     disable: Collection[str] = (),
     templates: bool = True,
-    state: Mapping[str, str] | None = None,
+    state: Mapping[str, str] | Literal["auto"] | None = None,
     signature: str | None = None,
 ) -> Model | StatefulModel:
     """Compile a graph, or anything that `load` takes. A model in a file goes through the cache.
@@ -93,13 +93,24 @@ def compile(
     `dims` fixes named dims. `shapes` gives inputs new shapes, in which a name is a free size. `rewrites=False` turns
     off all the rewrite rules and `disable` those named; `templates=False` turns off the hand-scheduled kernels.
     `state` names, for some inputs, the output that feeds each on the next run; the result is then a `StatefulModel`.
-    So is that of a model which changes its own variables or buffers.
+    So is that of a model which changes its own variables or buffers. "auto" finds the pairs by exporters' names.
     """
     options = make_options(precision, dims, shapes, rewrites, disable, templates, signature)
     if device != "cpu":
         return _open_on_gpu(source, options, threads, device, state)
-    model = open_model(source, options._replace(state=tuple((state or {}).items())), threads)
+    options = with_state(options, state)
+    model = open_model(source, options, threads)
+    if model._interface.is_merged:
+        return StatefulModel(model, opening=open_model(source, options._replace(opening=True), threads))
     return keeping_state(model) if state is None else StatefulModel(model)
+
+
+def with_state(options: Options, state: Mapping[str, str] | Literal["auto"] | None) -> Options:
+    if state == "auto":
+        return options._replace(auto_state=True)
+    if not isinstance(state, Mapping | None):
+        raise InputError(f'`state` is "auto" or a dict from inputs to outputs, not {state!r}')
+    return options._replace(state=tuple((state or {}).items()))
 
 
 def make_options(

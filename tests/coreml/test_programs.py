@@ -261,10 +261,17 @@ def test_state_is_an_optional_input_and_an_output(tmp_path):
         total = mb.coreml_update_state(state=total, value=mb.add(x=mb.read_state(input=total), y=x))
         return mb.mul(x=total, y=np.float16(10), name="y")
 
-    model, x = netkiln.compile(converted(tmp_path, program)), np.float16([1, 2])
+    path, x = converted(tmp_path, program), np.float16([1, 2])
+    model = netkiln.compile(path)
     first = model.run({"x": x})
     second = model.run({"x": x, "total": first["total"]})
     assert {name: y.tolist() for name, y in second.items()} == {"y": [20, 40], "total": [2, 4]}
+
+    stateful = netkiln.compile(path, state="auto")
+    assert [stateful.run({"x": x})["y"].tolist() for _ in range(2)] == [[10, 20], [20, 40]]
+    assert stateful.state["total"].tolist() == [2, 4]
+    stateful.reset()
+    assert {name: y.tolist() for name, y in stateful.run({"x": x}).items()} == {"y": [10, 20]}
 
 
 @pytest.mark.parametrize("flavour", ["mlprogram", "neuralnetwork"])

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from netkiln.api import make_options
+from netkiln.api import make_options, with_state
 from netkiln.cli import options as shared
 from netkiln.cli.arrays import read_inputs
 from netkiln.cli.terminal import print_json, print_table, say
@@ -22,7 +22,9 @@ _Targets = Annotated[
 _Samples = Annotated[
     list[str] | None, typer.Option("--inputs", metavar="FILE.npz", help="Also build what a run on these needs.")
 ]
-_State = Annotated[list[str] | None, typer.Option(metavar="INPUT=OUTPUT", help="An input that an output feeds.")]
+_State = Annotated[
+    list[str] | None, typer.Option(metavar="INPUT=OUTPUT", help="An input that an output feeds; or auto.")
+]
 _General = Annotated[bool, typer.Option(help="Also build for runs that break the first build's assumptions.")]
 
 
@@ -46,11 +48,14 @@ def compile(
 
     settings = shared.compile_settings(precision, shape, rewrites, disable, templates)
     options = make_options(dims=shared.parse_dims(dim), signature=signature, **settings)
-    options = options._replace(state=tuple(_parse_state(state).items()))
+    options = with_state(options, "auto" if state == ["auto"] else _parse_state(state))
     fillers = []
     for model in dict.fromkeys(models):
         fillers.append(filler := Filler(model, options, targets or [HOST]))
         interface = filler.fill(general).interface
+        if interface.is_merged:  # a sample is the first run of a sequence, which has builds of its own
+            fillers.append(filler := Filler(model, options._replace(opening=True), targets or [HOST]))
+            interface = filler.fill(general).interface
         for sample in samples or ():
             filler.fill_for(read_inputs([sample], interface.inputs))
         if interface.generic and not samples:

@@ -27,6 +27,11 @@ class Options(NamedTuple):
     state: tuple[tuple[str, str], ...] = ()
     profile: bool = False
     signature: str | None = None
+    auto_state: bool = False
+    opening: bool = False
+    """Whether the build is for the first run of a merged decoder."""
+    derivation: str = ""
+    """Names what a `FileSource` does to the graph that it reads."""
 
 
 class Variant(NamedTuple):
@@ -62,6 +67,8 @@ class State(NamedTuple):
     """Whether it is one of the model's own variables, rather than a pair that the caller named."""
     first: Any = None
     """A variable's first value as an array, unless that is zeros of its one possible shape."""
+    length_axis: int | None = None
+    """For a cache that is replaced on each run and so has no `axis`, the one along which it lengthens."""
 
 
 class Interface(NamedTuple):
@@ -72,6 +79,10 @@ class Interface(NamedTuple):
     """Whether ranks depend on the inputs, so that each build is a specialisation."""
     state: Mapping[str, State] = {}
     conventions: Conventions | None = None
+    held: Mapping[str, str] = {}
+    """The state that no run changes, such as a cross-attention cache, with the outputs that fill it at the opening."""
+    is_merged: bool = False
+    """Whether a sequence's first run needs the build that `Options.opening` asks for."""
 
 
 class Compiled(NamedTuple):

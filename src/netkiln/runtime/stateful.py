@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from netkiln import forks
-from netkiln.errors import InputError
+from netkiln.errors import InputError, ModelError
 from netkiln.runtime.arrays import STRING, Array, accept, as_array, storage_type
-from netkiln.runtime.builds import Interface, Port
+from netkiln.runtime.builds import Interface, Port, State
 from netkiln.runtime.model import Model
 from netkiln.runtime.streaming import Stream
 
@@ -18,13 +18,20 @@ from netkiln.runtime.streaming import Stream
 class StatefulModel:
     """One sequence of runs. `clone` gives another, which shares the code and the weights."""
 
-    def __init__(self, model: Model, state: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, model: Model, state: Mapping[str, Any] | None = None, opening: Model | None = None) -> None:
+        """`opening` takes no state, and makes the first run of a sequence. Its outputs start the state."""
         self._model, self._layout, self._running = model, model._interface.state, forks.Lock()
-        self.threads, presents = model.threads, {each.output for each in self._layout.values()}
-        self.inputs: dict[str, Port] = {name: x for name, x in model.inputs.items() if name not in self._layout}
+        self._opening = opening
+        self._sources = {name: each.output for name, each in self._layout.items()} | dict(model._interface.held)
+        """Every part of the state, with the output that gives it."""
+        self.threads, presents = model.threads, set(self._sources.values())
+        inputs = model.inputs | (opening.inputs if opening else {})
+        self.inputs: dict[str, Port] = {name: x for name, x in inputs.items() if name not in self._sources}
         self.outputs: dict[str, Port] = {name: y for name, y in model.outputs.items() if name not in presents}
         self._interface = Interface(self.inputs, self.outputs, model._interface.overridable)
         self._stored: dict[str, Array] = {}
+        self._held: dict[str, Array] = {}
+        """The parts that no run changes."""
         self._stream: Stream | None = None
         """Holds the state instead, while there is one."""
         self._shapes: object = None
@@ -39,14 +46,27 @@ class StatefulModel:
             given, stored = accept(self._interface, inputs), self._current()
             if stream is not None and (outputs := stream.run(given)) is not None:  # they were lists or tensors
                 return outputs
+            if self._opening is not None:
+                if not (stored or self._held):
+                    return self._open(self._opening, given)
+                given = _taken_by(self._model, given)
+            for name in self._model._interface.held.keys() - self._held.keys():
+                raise InputError(f'no run of this model gives the state "{name}"; give its value to reset()')
             blank = {name: self._blank(name, given) for name in self._layout if name not in stored}
-            outputs = self._model.run({**given, **blank, **stored})
+            outputs = self._model.run({**given, **blank, **stored, **self._held})
             stored = {name: outputs.pop(each.output) for name, each in self._layout.items()}
             # Making a stream costs more than a run, so wait until two in a row have had the same shapes.
             earlier, self._shapes = self._shapes, [getattr(x, "shape", None) for x in given.values()]
             self._stream = Stream.of(self._model, given, stored) if earlier == self._shapes else None
             self._stored = stored
         return outputs
+
+    def _open(self, opening: Model, given: Mapping[str, Any]) -> dict[str, Any]:
+        outputs = opening.run(_taken_by(opening, given))
+        for output in {*self._sources.values(), *self.outputs} - outputs.keys():
+            raise ModelError(f'the first run of a sequence does not give "{output}"', file=opening._source.name)
+        self._start_from({name: outputs[output] for name, output in self._sources.items()})
+        return {name: outputs[name] for name in self.outputs}
 
     def _current(self) -> dict[str, Array]:
         return self._stored if self._stream is None else self._stream.state
@@ -55,33 +75,72 @@ class StatefulModel:
     def state(self) -> dict[str, Array]:
         """A copy, by the inputs' names."""
         with self._running:
-            return {name: _moved(x, 0, self._layout[name].axis).copy() for name, x in self._current().items()}
+            changing = {name: _moved(x, 0, self._layout[name].axis).copy() for name, x in self._current().items()}
+            return changing | {name: x.copy() for name, x in self._held.items()}
+
+    @property
+    def length(self) -> int | None:
+        """How far the state has grown. None if a part of it does not grow, or if the parts differ."""
+        with self._running:
+            return self._length()
+
+    def _length(self) -> int | None:
+        stored, lengths = self._current(), set()
+        for name, each in self._layout.items():
+            if (axis := _stored_length_axis(each)) is None:
+                return None
+            lengths.add(stored[name].shape[axis] if name in stored else 0)
+        return lengths.pop() if len(lengths) == 1 else None
+
+    def truncate(self, length: int) -> None:
+        """Cut the state back to this length, so that the next run goes on from there."""
+        with self._running:
+            if (now := self._length()) is None:
+                raise InputError("this state cannot be cut back: its parts do not all grow, or differ in length")
+            if not isinstance(length, int | np.integer) or not 0 <= length <= now:
+                raise InputError(f"a state of length {now} cannot be cut back to {length!r}")
+            if length == 0:
+                self._start_from(self._held if self._opening is None else {})
+                return
+            cut = {}
+            for name, x in self._current().items():
+                # A view keeps its storage, which the next run grows into again.
+                earlier_axes = (slice(None),) * (_stored_length_axis(self._layout[name]) or 0)
+                cut[name] = x[*earlier_axes, :length]
+            self._stream, self._stored, self._shapes = None, cut, None
 
     def reset(self, state: Mapping[str, Any] | None = None) -> None:
         """Start again from this state.
 
         A part that is left out starts as the model says if it is a variable, empty if it grows, and else as zeros.
         """
-        stored = {}
-        for name, content in (state or {}).items():
-            if name not in self._layout:
-                raise InputError(f'"{name}" is not part of the state: {", ".join(self._layout)}')
+        with self._running:
+            self._start_from(state or {})
+
+    def _start_from(self, state: Mapping[str, Any]) -> None:
+        stored, held = {}, {}
+        for name, content in state.items():
+            if name not in self._sources:
+                raise InputError(f'"{name}" is not part of the state: {", ".join(self._sources)}')
             port = self._model.inputs[name]
             array = as_array(name, content, port.dtype)
             if array.ndim != len(port.shape or ()):
                 raise InputError(f'the input "{name}" must be {port}, not {array.dtype}{list(array.shape)}')
-            stored[name] = _moved(array, self._layout[name].axis, 0).copy()
+            if name in self._layout:
+                stored[name] = _moved(array, self._layout[name].axis, 0).copy()
+            else:
+                held[name] = array.copy()
         for name, each in self._layout.items():
             if each.is_own and name not in stored:
                 stored[name] = self._blank(name, {})
-        with self._running:
-            self._stream, self._stored, self._shapes = None, stored, None
+        self._stream, self._stored, self._held, self._shapes = None, stored, held, None
 
     def _blank(self, name: str, given: Mapping[str, Any]) -> Array:
         if (first := self._layout[name].first) is not None:
             return np.array(first)
         port, sizes = self._model.inputs[name], self._named_sizes(given)
-        shape = [0 if at == self._layout[name].axis else sizes.get(x, x) for at, x in enumerate(port.shape or ())]
+        empty_axes = self._layout[name].axis, self._layout[name].length_axis
+        shape = [0 if at in empty_axes else sizes.get(x, x) for at, x in enumerate(port.shape or ())]
         known = [size for size in shape if isinstance(size, int)]
         if known != shape or port.dtype is None:
             raise InputError(f'no input tells the shape of the state "{name}", {port}; give its first value to reset()')
@@ -94,11 +153,13 @@ class StatefulModel:
         return {dim: size for pair in pairs for dim, size in pair if isinstance(dim, str)}
 
     def clone(self) -> StatefulModel:
-        return StatefulModel(self._model, self.state)
+        return StatefulModel(self._model, self.state, self._opening)
 
     def close(self) -> None:
         """Closes every clone too."""
         self._model.close()
+        if self._opening is not None:
+            self._opening.close()
         self.reset()
 
     def __enter__(self) -> Self:
@@ -107,13 +168,22 @@ class StatefulModel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[type[StatefulModel], tuple[Model, dict[str, Array]]]:
-        return StatefulModel, (self._model, self.state)
+    def __reduce__(self) -> tuple[type[StatefulModel], tuple[Model, dict[str, Array], Model | None]]:
+        return StatefulModel, (self._model, self.state, self._opening)
 
 
 def keeping_state(model: Model) -> Model | StatefulModel:
     """The model as its caller gets it."""
     return StatefulModel(model) if model._interface.state else model
+
+
+def _taken_by(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
+    interface = model._interface
+    return {name: x for name, x in given.items() if name in interface.inputs or name in interface.overridable}
+
+
+def _stored_length_axis(state: State) -> int | None:
+    return state.length_axis if state.axis is None else 0
 
 
 def _moved(array: Array, source: int | None, destination: int | None) -> Array:

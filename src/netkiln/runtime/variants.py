@@ -15,6 +15,7 @@ from netkiln.rewrite import rewrite
 from netkiln.rewrite.containers import input_packings, lower_containers, output_packings
 from netkiln.rewrite.specialise import is_generic, specialise
 from netkiln.rewrite.state import growing_axis, with_growing_axes_first
+from netkiln.runtime import auto_state
 from netkiln.runtime.builds import Interface, Options, Port, State, Variant
 from netkiln.runtime.conventions import Conventions
 
@@ -31,10 +32,15 @@ class Prepared(NamedTuple):
 def prepare(graph: ir.Graph, options: Options, variant: Variant, inputs: Mapping[str, Any]) -> Prepared:
     """A model's first code assumes that sizes which look equal are equal. Any later code assumes nothing."""
     ir.require_known(node.op for node in graph.walk())
+    graph, found = _with_auto_state(graph, options)
     variables, source = _variables(graph), with_required_variables(graph)
     graph = narrowed(source, options)
-    pairs = {name: each.output for name, each in variables.items()} | dict(options.state)
-    interface = describe(graph)._replace(state=_state(graph, pairs) | variables)
+    pairs = {name: each.output for name, each in variables.items()} | dict(options.state) | dict(found.pairs)
+    state = _state(graph, pairs) | variables
+    for name, output in found.pairs.items():
+        if state[name].axis is None:
+            state[name] = state[name]._replace(length_axis=auto_state.length_axis(graph, name, output))
+    interface = describe(graph)._replace(state=state, held=found.held, is_merged=found.is_merged)
     if interface.generic and not variant.number:
         return Prepared(interface)
     optimistic = variant == Variant(number=int(interface.generic))
@@ -56,6 +62,15 @@ def prepare(graph: ir.Graph, options: Options, variant: Variant, inputs: Mapping
     growing = {name: (each.output, each.axis) for name, each in interface.state.items() if each.axis is not None}
     graph, appended = with_growing_axes_first(graph, growing) if growing else (graph, {})
     return Prepared(interface._replace(generic=generic), graph, *packings, appended)
+
+
+def _with_auto_state(graph: ir.Graph, options: Options) -> tuple[ir.Graph, auto_state.Pairing]:
+    if not options.auto_state:
+        return graph, auto_state.Pairing()
+    graph = auto_state.with_states_as_variables(graph)
+    found = auto_state.find_pairing(graph)
+    auto_state.require_state(graph, found)
+    return auto_state.for_runs(graph, found, options.opening), auto_state.Pairing() if options.opening else found
 
 
 def _variables(graph: ir.Graph) -> dict[str, State]:
