@@ -3,6 +3,8 @@
 import numpy as np
 import onnx
 import pytest
+from check import compare
+from support.apple_cases import TRAPS, written_case
 from support.coreml import judge, operators, random
 
 import netkiln
@@ -29,6 +31,13 @@ def written(tmp_path):
         return judge(path), lambda *arrays: evaluate(loaded, dict(zip("xy", arrays, strict=False)))["out"]
 
     return write
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_the_cases_for_apples_runtime_are_right_in_netkiln(name, tmp_path):
+    case = written_case(name, tmp_path)
+    assert not {"pow", "depth_to_space", "space_to_depth"} & set(operators(judge(case.path)))
+    compare(evaluate(netkiln.load(case.path), case.inputs)["y"], case.outputs["y"], case)
 
 
 def test_an_onnx_input_with_a_default_becomes_a_constant(tmp_path):
@@ -85,6 +94,11 @@ def test_a_model_without_inputs_asks_for_ios_18(written):
     assert run().tolist() == [1, 2]
 
 
+def pool_if_long(x):
+    pool = MaxPool((80,), (1,), (1,), ((0, 0),))
+    return ir.cond(ir.constant(N) >= 80, lambda: [pool(x[None, None]).sum()], lambda: [x.sum()])[0]
+
+
 @pytest.mark.parametrize(
     ("body", "shapes", "wanted"),
     [
@@ -92,6 +106,9 @@ def test_a_model_without_inputs_asks_for_ios_18(written):
         (lambda x: x.reshape(-1, 7).reshape(-1, 11), [[N]], [(77, 77, 4081)]),
         (lambda x: MaxPool((8000,), (1,), (1,), ((0, 0),))(x[None, None]), [[N]], [(8000, 8000, 16000)]),
         (lambda x: x + ir.constant(random(512))[:N], [[N]], [(1, 1, 512)]),
+        (lambda x: x + ir.take(ir.constant(random(512)), ir.iota(N)), [[N]], [(1, 1, 512)]),
+        (lambda x: ir.take(x, np.array([2, -70])), [[N]], [(70, 70, 4096)]),
+        (pool_if_long, [[N]], [(1, 80, 4096)]),
         (lambda x, y: x.reshape(-1, 101).sum() + y.reshape(-1, 5), [[N], [M]], [(101, 101, 4040), (5, 5, 4095)]),
         (lambda past, new: ir.concat([past, new]).sum() * new, [[N], [M]], [(0, 1, 4096), (1, 1, 4096)]),
     ],

@@ -3,6 +3,8 @@
 Core ML prepares a model for its default shapes when it loads it, so the model must be able to run at those.
 """
 
+from __future__ import annotations
+
 import bisect
 import math
 import warnings
@@ -31,11 +33,15 @@ class _Demands:
     """What a graph needs of its input sizes."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        self.checks = {node.op for node in graph.nodes if isinstance(node.op, ir.Check)}
+        self.checks = {check for node in graph.nodes for check in _checks_of(node)}
         self.sizes = {size for node in graph.nodes for y in node.outputs for size in y.shape if isinstance(size, Expr)}
-        # netkiln lets a window find no place in a small input, and Core ML does not.
-        windowed = (node.outputs[0] for node in graph.nodes if isinstance(node.op, Convolution | Pool))
-        self.checks |= {ir.Check(1, "<=", size, "") for y in windowed for size in y.shape[2:] if size in self.sizes}
+        self.inner = [_Demands(body) for node in graph.nodes for body in node.op.bodies()]
+        """Those of branches and loops. A run may avoid them, but Core ML prepares them all for the default sizes."""
+
+    def walk(self) -> Iterator[_Demands]:
+        yield self
+        for inner in self.inner:
+            yield from inner.walk()
 
     def faults(self, sizes: _Sizes, *, only_bounds: bool = False) -> int:
         """How many demands surely fail, whatever the symbols that have no size here may be."""
@@ -46,19 +52,43 @@ class _Demands:
         except (ZeroDivisionError, ModelError):
             return len(self.checks) + len(self.sizes)
 
-    def badness(self, sizes: _Sizes) -> tuple[int, int]:
-        """An empty tensor is no fault, but Core ML copes with one badly."""
+    def badness(self, sizes: _Sizes) -> tuple[int, int, int]:
+        """Worst first: faults, those in branches and loops, and empty tensors, which Core ML copes with badly."""
         if faults := self.faults(sizes):
-            return faults, 0
-        return 0, sum(dims.high(dims.substitute(size, sizes)) == 0 for size in self.sizes)
+            return faults, 0, 0
+        inner_faults = sum(demands.faults(sizes) for demands in self.walk() if demands is not self)
+        return 0, inner_faults, sum(dims.high(dims.substitute(size, sizes)) == 0 for size in self.sizes)
 
     def likely_sizes(self) -> list[int]:
         """Small numbers, powers of two, and those in the demands, such as a window's length or a divisor."""
-        named = {abs(n) for check in self.checks for side in (check.left, check.right) for n in _numbers_in(side)}
+        checks = {check for demands in self.walk() for check in demands.checks}
+        named = {abs(n) for check in checks for side in (check.left, check.right) for n in _numbers_in(side)}
         near = {n + step for n in named for step in (0, 1)}
-        common = math.lcm(*(n for check in self.checks for n in _divisors_in(check.left - check.right)))
+        common = math.lcm(*(n for check in checks for n in _divisors_in(check.left - check.right)))
         powers = (common << n for n in range(31))
         return sorted(n for n in {*range(1, _SMALL + 1), *near, *powers, *(1 << n for n in range(31))} if 0 < n < 2**31)
+
+
+def _checks_of(node: ir.Node) -> Iterator[ir.Check]:
+    if isinstance(node.op, ir.Check):
+        yield node.op
+    elif isinstance(node.op, Convolution | Pool):
+        # netkiln lets a window find no place in a small input, and Core ML does not.
+        yield from (ir.Check(1, "<=", size, "") for size in node.output.shape[2:] if isinstance(size, Expr))
+    elif isinstance(node.op, ir.Gather):
+        table, indices = node.operands
+        reach, length = _reach(indices), table.shape[node.op.axis]
+        if ir.symbols_of([reach, length]):
+            yield ir.Check(reach, "<=", length, "")
+
+
+def _reach(indices: ir.Value) -> Dim:
+    """How long an axis must be for these indices, if they are constants or positions. Otherwise 0."""
+    while indices.node and isinstance(indices.op, ir.Reshape | ir.Broadcast | ir.Cast) and not indices.is_constant:
+        indices = indices.node.operands[0]
+    if indices.is_constant and indices.size:
+        return max(int(indices.constant().max()) + 1, -int(indices.constant().min()))
+    return indices.op.size if isinstance(indices.op, ir.Iota) else 0
 
 
 def _parts(size: Dim) -> Iterator[Dim]:
@@ -114,7 +144,7 @@ def _defaults(demands: _Demands, symbols: list[Expr]) -> dict[Expr, int]:
         scored = []
         for option in options:
             scored.append((demands.badness(option), option))
-            if scored[-1][0] == (0, 0):
+            if not any(scored[-1][0]):
                 break
         return min(scored, key=lambda pair: pair[0])[1]
 

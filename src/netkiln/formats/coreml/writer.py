@@ -12,6 +12,7 @@ from netkiln.formats.coreml.emitter import Emitter, Names, Var
 from netkiln.formats.coreml.interface import Original, Port, carried_shape
 from netkiln.formats.coreml.package import start_package
 from netkiln.formats.coreml.ranges import range_of, ranges_of
+from netkiln.formats.coreml.scales import keep_scaling_wide
 from netkiln.formats.coreml.schema import FEATURES, MODEL, Message
 from netkiln.formats.coreml.table import MAX_RANK, TABLE
 from netkiln.formats.coreml.tensors import WeightsFile
@@ -41,6 +42,8 @@ def write(graph: ir.Graph, path: Path, *, precision: Literal["fp32", "fp16"] = "
     inputs = [Port.of(name, _tensor_type("input", name, type, 0)) for name, type in graph.declared.items()]
     outputs = [Port.of(name, _tensor_type("output", name, y.type, 1)) for name, y in graph.outputs.items()]
     lowered = TABLE.lower(_with_carried_shapes(graph))
+    if precision == "fp16":
+        lowered = ir.rebuild(lowered, keep_scaling_wide)
     # Before iOS 18, a model must have an input.
     model, names = MODEL.Model(specificationVersion=_IOS17 if inputs else _IOS18), Names()
     ports = {names.new(port.name): port for port in (*inputs, *outputs)}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from netkiln import ir
+from netkiln.formats.coreml.scales import is_held
 from netkiln.formats.coreml.schema import IOS17, IOS18
 from netkiln.formats.coreml.table import Ints, Values, reads, writes
 from netkiln.formats.coreml.tensors import SPELLINGS, unpack
@@ -16,8 +17,6 @@ from netkiln.ops.quantization import BYTES, Dequantize, Quantize
 
 if TYPE_CHECKING:
     from netkiln.formats.coreml.emitter import Emitter, Var
-
-_SCALE_TOLERANCE = 2**-8
 
 
 @reads("const")
@@ -55,11 +54,9 @@ def _holds_bytes(node: ir.Node) -> bool:
 @writes(Dequantize, when=_holds_bytes)
 def _write_weights(out: Emitter, op: Dequantize, q: Value, scale: Value, zero_point: Value | None = None) -> Var:
     zeros = np.zeros((), q.dtype) if zero_point is None else zero_point.constant().astype(q.dtype)
-    exact = scale.constant().astype(ir.F64)
-    with np.errstate(over="ignore"):
-        scales = exact.astype(out.held_as(scale.dtype))
-    if not np.allclose(scales, exact, rtol=_SCALE_TOLERANCE, atol=0):
+    if not is_held(scale.constant(), out.held_as(scale.dtype)):
         return out.array(out.node.output.constant())  # float16 can hold these weights, but not their scale
+    scales = scale.constant().astype(out.held_as(scale.dtype))
     arrays = {"quantized_data": q.constant(), "zero_point": zeros.squeeze(), "scale": scales.squeeze()}
     type = ir.TensorType(scales.dtype, q.shape)
     return out.stored("constexpr_affine_dequantize", type, **arrays, axis=np.array(op.axis or 0, ir.I32))

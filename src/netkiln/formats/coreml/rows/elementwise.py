@@ -28,9 +28,14 @@ def _named_alike(*ops: type[ir.Op]) -> list[Row]:
     return [Row(op.name, op) for op in ops]
 
 
+def _unspread(x: Value) -> Value:
+    """What was broadcast to make x, or else x. Core ML may fold a broadcast constant once it knows the sizes."""
+    return x.node.operands[0] if x.node and isinstance(x.op, ir.Broadcast) and not x.is_constant else x
+
+
 def _is_power_of_two(node: ir.Node) -> bool:
     """Whether the base is a constant that is 2, or becomes 2 in float16."""
-    base = node.operands[0]
+    base = _unspread(node.operands[0])
     return base.dtype in WIDE and base.is_constant and bool(np.all(abs(base.constant().astype(ir.F64) - 2) < 2**-10))
 
 
@@ -39,8 +44,12 @@ def _write_power_of_two(out: Emitter, op: ir.Pow, base: Value, x: Value) -> Var:
     """Apple's runtime squares x when it is asked for pow(2, x)."""
     held, y = out.held_as(x.dtype), out.node.output
     real = ir.TensorType(y.dtype if y.dtype in FLOATS else ir.F64, y.shape)
-    logarithms = np.log2(base.constant().astype(ir.F64)).astype(real.dtype)
+    logarithms = np.log2(_unspread(base).constant().astype(ir.F64)).astype(real.dtype)
     exponent = out.cast(out.var(x), out.held_as(real.dtype))
+    if not base.is_constant:
+        spread = ir.TensorType(real.dtype, base.shape)
+        ones = out.op("fill", spread, shape=out.sizes(base.shape), value=np.ones((), real.dtype))
+        exponent = out.op("mul", real, x=exponent, y=ones)
     if x.shape != y.shape or np.any(logarithms != 1):
         exponent = out.op("mul", real, x=exponent, y=logarithms)
     power = out.op("exp2", real, x=exponent)
