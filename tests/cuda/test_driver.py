@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -131,6 +132,19 @@ def test_missing_and_old_devices(driver):
     driver.failures["cuInit"] = "CUDA_ERROR_NO_DEVICE"
     with pytest.raises(UnsupportedError, match="finds no GPU"):
         compile_layer()
+
+
+@pytest.mark.parametrize(
+    ("tools", "version", "message"),
+    [("13.4", 12080, r"12\.8.*CUDA 13 \(release 580"), ("12.9", 11040, r"11\.4.*CUDA 12 \(release 525")],
+)
+def test_an_old_driver_is_told_which_is_needed(tools, version, message, driver, monkeypatch):
+    monkeypatch.setattr("netkiln.backends.cuda.compiler.get_ptxas", lambda capability: SimpleNamespace(version=tools))
+    driver.version = version
+    with pytest.raises(UnsupportedError, match=message):
+        compile_layer()
+    driver.version = 1000 * int(float(tools))  # an older minor version will do
+    compile_layer()
 
 
 def test_no_driver(driver, monkeypatch):

@@ -41,6 +41,22 @@ def assert_right(graph, *cases, precision="fp32", tolerance=None):
                     np.testing.assert_array_equal(got[name], want, err_msg=name)
 
 
+def test_tf32_factors_are_rounded_to_the_nearest():
+    # float16 has the same 10 bits of mantissa, so within its range NumPy gives the expected values.
+    x = np.random.default_rng(0).uniform(-9, 9, (20, 16)).astype(np.float32)
+    x[0, :2] = 1 + 2.0**-11, 1 + 3 * 2.0**-11  # ties
+    x[1:3] = np.int32([[0x7FFFFFFF], [0x7F800001]]).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        expected = x.astype(np.float16).astype(np.float32)
+    with netkiln.compile(
+        trace(lambda a, b: a @ b, a=("m", "k"), b=("k", "n")), device="cuda", precision="tf32"
+    ) as model:
+        (left,) = model.run({"a": x, "b": np.eye(16, dtype=np.float32)}).values()
+        (right,) = model.run({"a": np.eye(16, dtype=np.float32), "b": x.T}).values()
+    np.testing.assert_array_equal(left, expected)
+    np.testing.assert_array_equal(right, expected.T)
+
+
 def test_maps_views_and_reductions():
     def function(x, y):
         joined = ir.concat([ir.pad(x, [(1, 2)], 7.0), x[:, ::-2]], 1)

@@ -77,3 +77,8 @@ def test_live_blocks_never_overlap_and_a_repeat_gets_the_same_addresses():
                 live.pop(rng.randrange(len(live)))
 
     assert list(addresses()) == list(addresses())
+
+
+def test_int8_is_refused_before_a_gpu_is_sought():
+    with pytest.raises(UnsupportedError, match='the precision "int8" needs the device "cpu"'):
+        netkiln.compile(trace(lambda x: x + 1, x=(3,)), device="cuda", precision="int8")

@@ -25,6 +25,7 @@ def has_real_driver():
 class FakeDriver:
     def __init__(self, patch):
         self.calls, self.failures, self.capability = [], {}, (9, 0)
+        self.version = 13000
         self.host, self.held = Interpreted(), {}
         self._numbers, self._compiled, self._queue, self._capture, self._depth = itertools.count(16), {}, [], None, 0
         self._checks_types = not has_real_driver()
@@ -46,7 +47,7 @@ class FakeDriver:
             if self._checks_types and name not in self.calls:
                 with contextlib.suppress(RuntimeError):  # the bindings convert arguments before they seek the library
                     original(*arguments)
-            assert self._depth or re.match("cuInit|cuDevice|cuCtxPush", name), f"{name} has no context"
+            assert self._depth or re.match("cuInit|cuDriver|cuDevice|cuCtxPush", name), f"{name} has no context"
             self.calls.append(name)
             if name in self.failures:
                 return getattr(real.CUresult, self.failures[name]), None
@@ -65,6 +66,8 @@ class FakeDriver:
         match name, *arguments:
             case ("cuInit", 0):
                 pass
+            case ("cuDriverGetVersion",):
+                return self.version
             case ("cuDeviceGetCount",):
                 return 1
             case ("cuDeviceGet", 0):

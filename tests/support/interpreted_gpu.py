@@ -49,8 +49,11 @@ def _cast(self, source, type, rounding=None):
     return TensorHandle(_numbers(source).astype(interpreter._get_np_dtype(type)), type.scalar)
 
 
-def _dot(self, a, b, total, *settings):
-    return TensorHandle(np.matmul(_numbers(a), _numbers(b), dtype=np.float32) + total.data, total.dtype.scalar)
+def _dot(self, a, b, total, precision, *settings):
+    factors = [_numbers(a), _numbers(b)]
+    if precision.name == "TF32":  # tensor cores ignore the low 13 bits
+        factors = [(x.view(np.int32) & -0x2000).view(np.float32) for x in factors]
+    return TensorHandle(np.matmul(*factors, dtype=np.float32) + total.data, total.dtype.scalar)
 
 
 def _splat(self, type, scalar):

@@ -14,11 +14,12 @@ from netkiln.backends.cuda.device import Command, Copy, Device
 from netkiln.backends.cuda.dlpack import DeviceArray, borrow, is_on_gpu
 from netkiln.backends.cuda.program import Program
 from netkiln.backends.cuda.source import ALIGNMENT
+from netkiln.backends.cuda.templates import Precision as GpuPrecision
 from netkiln.backends.cuda.walk import Resident, Sizes, Tensor, Walk, download, upload
 from netkiln.errors import AssumptionError, Error, InputError, UnsupportedError
 from netkiln.plan.inputs import input_sizes
 from netkiln.runtime.arrays import accept
-from netkiln.runtime.builds import Interface, Variant
+from netkiln.runtime.builds import Interface, Precision, Variant
 from netkiln.runtime.model import Model, Runner, Unbuilt
 from netkiln.runtime.sources import GraphSource
 from netkiln.runtime.variants import Prepared, prepare
@@ -36,11 +37,18 @@ def open_device(ordinal: int, threads: int) -> Device:
     return Gpu(ordinal, threads)
 
 
+def _gpu_precision(precision: Precision) -> GpuPrecision:
+    if precision == "int8":
+        raise UnsupportedError('the precision "int8" needs the device "cpu"; a GPU has fp32, tf32, fp16 and bf16')
+    return precision
+
+
 class CudaModel(Model):
     """Runs of one model take turns on its GPU."""
 
     def __init__(self, source: GraphSource, threads: int, ordinal: int) -> None:
         self._graph_source, self._ordinal = source, ordinal
+        self._precision = _gpu_precision(source.options.precision)
         self._device: Device | None = open_device(ordinal, threads)
         super().__init__(source, threads)
 
@@ -59,7 +67,7 @@ class CudaModel(Model):
         prepared = prepare(self._graph_source.graph, options, variant, {**inputs, **copies})
         if prepared.graph is None:
             return Unbuilt(prepared.interface), True
-        program = Program(prepared.graph, options.precision, options.templates)
+        program = Program(prepared.graph, self._precision, options.templates)
         return CudaExecutable(prepared, program, device, self._runs), True
 
     def close(self) -> None:

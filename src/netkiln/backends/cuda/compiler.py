@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.language.extra.cuda import libdevice
 
 from netkiln.backends.cuda.source import ALIGNMENT, Source
@@ -22,6 +23,11 @@ class Binary(NamedTuple):
     ptx: str
     name: str
     shared_bytes: int
+
+
+def cuda_needed(capability: int) -> int:
+    """The major version of the CUDA tools that assemble for such a GPU. An older driver cannot load what they make."""
+    return int(get_ptxas(capability).version.split(".")[0])
 
 
 def compile_source(source: Source, capability: int) -> Binary:

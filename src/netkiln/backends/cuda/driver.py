@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings import driver as cuda
 
 from netkiln import forks
-from netkiln.backends.cuda.compiler import WARP, compile_source
+from netkiln.backends.cuda.compiler import WARP, compile_source, cuda_needed
 from netkiln.backends.cuda.device import Command, Copy
 from netkiln.backends.cuda.source import Source
 from netkiln.background import in_parallel
@@ -20,6 +20,8 @@ from netkiln.errors import Error, UnsupportedError
 from netkiln.ir import Array
 
 _LEAST_CAPABILITY = 80
+_FIRST_DRIVERS = {12: 525, 13: 580}
+"""The first release of the Linux driver for each major version of CUDA."""
 _STAGING_BYTES = 16 << 20
 _DEFAULT_STREAM = 0
 _HIDDEN_ARGUMENTS = (0, 0)
@@ -64,7 +66,18 @@ def _open(ordinal: int) -> tuple[Any, int]:
     minor = _call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     if 10 * major + minor < _LEAST_CAPABILITY:
         raise UnsupportedError(f"GPU {ordinal} has compute capability {major}.{minor}, but netkiln needs 8.0 or more")
+    _check_driver(ordinal, 10 * major + minor)
     return _call("cuDevicePrimaryCtxRetain", device), 10 * major + minor
+
+
+def _check_driver(ordinal: int, capability: int) -> None:
+    major, rest = divmod(_call("cuDriverGetVersion"), 1000)
+    if major < (needed := cuda_needed(capability)):
+        release = f" (release {_FIRST_DRIVERS[needed]} or later)" if needed in _FIRST_DRIVERS else ""
+        raise UnsupportedError(
+            f"the NVIDIA driver supports CUDA {major}.{rest // 10}, but Triton's kernels for GPU {ordinal} "
+            f"need a driver for CUDA {needed}{release}"
+        )
 
 
 class Gpu:

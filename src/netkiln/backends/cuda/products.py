@@ -37,7 +37,9 @@ _TILINGS: dict[Precision, tuple[Tiling, ...]] = {
 }
 
 
-def _dot(a: str, b: str, total: str, precision: Precision) -> str:
+def _dot(w: Writer, a: str, b: str, total: str, precision: Precision) -> str:
+    if precision == "tf32":
+        a, b = scalars.round_to_tf32(w, a), scalars.round_to_tf32(w, b)
     factor, mode = type_name(FACTOR_TYPES[precision]), "tf32" if precision == "tf32" else "ieee"
     return f"tl.dot({a}.to({factor}), {b}.to({factor}), {total}, input_precision='{mode}')"
 
@@ -103,7 +105,7 @@ def _write_product(kernel: Scheduled, product: TensorProduct, buffers: Sequence[
         place = w.strided(product.weights.offset, [group, column, f"{along}[:, None]"], product.weights.strides)
         masks = column_mask + _within(w, f"{along}[:, None]", depth, slab)
         b = w.let(load(f"tl.broadcast_to(buffer1 + {place}, [{slab}, {width}])", masks))
-        w.line(f"{total} = {_dot(a, b, total, product.precision)}")
+        w.line(f"{total} = {_dot(w, a, b, total, product.precision)}")
 
     leading = [(w.let(f"origin + {group}"), 1), (row, height)][:: -1 if product.groups_last else 1]
     for var, (number, block) in zip(kernel.coordinates, [*leading, (column, width)], strict=True):
@@ -144,7 +146,7 @@ def write_attention(kernel: Scheduled, attention: OnlineAttention, buffers: Sequ
         key = w.let(f"{step} * {width} + tl.arange(0, {width})")
         as_rows, as_columns = ((w.let(key + form), attention.keys, width) for form in ("[:, None]", "[None, :]"))
         k = w.let(f"tl.trans({read(1, key_head, as_rows, features)})")
-        scores = w.let(f"{_dot(q, k, 'None', precision)} * {scalars.literal(op.scale, ir.F32)}")
+        scores = w.let(f"{_dot(w, q, k, 'None', precision)} * {scalars.literal(op.scale, ir.F32)}")
         if op.softcap:
             cap = scalars.literal(op.softcap, ir.F32)
             scores = w.let(f"{cap} * libdevice.tanh({scores} / {cap})")
@@ -161,7 +163,7 @@ def write_attention(kernel: Scheduled, attention: OnlineAttention, buffers: Sequ
         shift = w.let(f"tl.where({higher} == {nothing}, 0.0, {higher})")
         p, decay = w.let(f"tl.exp({scores} - {shift})"), w.let(f"tl.exp({peak} - {shift})")
         w.line(f"{weight} = {weight} * {decay} + tl.sum({p}, 1, keep_dims=True)")
-        w.line(f"{total} = {_dot(p, read(2, key_head, as_rows, values), f'{total} * {decay}', precision)}")
+        w.line(f"{total} = {_dot(w, p, read(2, key_head, as_rows, values), f'{total} * {decay}', precision)}")
         w.line(f"{peak} = {higher}")
 
     # A row that sees no key has a weight of 0, and one with a NaN score has NaN.

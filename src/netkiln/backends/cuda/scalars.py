@@ -70,6 +70,15 @@ def encode(value: str, dtype: DType) -> str:
     return f"{value}.to({type_name(in_memory(dtype))})"
 
 
+def round_to_tf32(w: Writer, value: str) -> str:
+    """The nearest float32 with 10 bits of mantissa, ties to even. Tensor cores would just drop the other 13."""
+    x = w.let(f"{value}.to(tl.float32)")
+    bits = w.let(f"{x}.to(tl.int32, bitcast=True)")
+    rounded = f"(({bits} + 0xFFF + (({bits} >> 13) & 1)) & -0x2000).to(tl.float32, bitcast=True)"
+    # The carry could make a zero of a NaN, and losing its low bits an infinity.
+    return w.let(f"tl.where({x} != {x}, {literal(np.nan, ir.F32)}, {rounded})")
+
+
 def apply_map(w: Writer, op: ir.Map, dtypes: Sequence[DType], operands: Sequence[str]) -> str:
     dtype, result = dtypes[-1], op.result_dtype(*dtypes)
     if isinstance(op, ir.Cast):
