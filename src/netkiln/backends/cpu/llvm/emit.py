@@ -93,15 +93,15 @@ def _escaped(content: bytes) -> str:
 class Variable:
     """A slot in the entry block, which LLVM turns into a register."""
 
-    def __init__(self, slot: Val, ty: Ty) -> None:
-        self._slot, self.ty = slot, ty
+    def __init__(self, slot: Val, ty: Ty, in_memory: bool = False) -> None:
+        self._slot, self.ty, self._access = slot, ty, " volatile" if in_memory else ""
 
     def get(self) -> Val:
-        return self._slot.k.op(self.ty, f"load {self.ty}, {self._slot}")
+        return self._slot.k.op(self.ty, f"load{self._access} {self.ty}, {self._slot}")
 
     def set(self, value: Number) -> None:
         k = self._slot.k
-        k.do(f"store {k.const(value, self.ty)}, {self._slot}")
+        k.do(f"store{self._access} {k.const(value, self.ty)}, {self._slot}")
 
 
 class Function:
@@ -148,6 +148,14 @@ class Function:
         """The same integer or x86 vector, at no cost, but hidden from LLVM's rewrites."""
         return self.op(x.ty, f'call {x.ty} asm "", "={"r" if x.ty.lanes == 1 else "v"},0"({x}) nounwind memory(none)')
 
+    def in_order(self, x: Val) -> Val:
+        """The same x86 or Arm vector, at no cost. It is computed before any later load, and after earlier such vectors.
+
+        Left alone, LLVM moves the loads of a long run to its start, and then spills them.
+        """
+        register = "v" if self.target.triple.startswith("x86") else "w"
+        return self.op(x.ty, f'call {x.ty} asm sideeffect "", "={register},0,~{{memory}}"({x}) nounwind')
+
     def first_lanes(self, count: Int, lanes: builtins.int) -> Val:
         """A mask of so many lanes, or of all."""
         count = self.int(most(least(count, lanes), 0))
@@ -161,10 +169,10 @@ class Function:
         self.addressed[name] = None
         return Val(self, ADDRESS, f"@{name}")
 
-    def var(self, initial: Val | builtins.int) -> Variable:
-        """A variable, set at this point. A Python integer makes an int64."""
+    def var(self, initial: Val | builtins.int, in_memory: bool = False) -> Variable:
+        """A variable, set at this point. A Python integer makes an int64. One in memory leaves registers to others."""
         value = self.int(initial)
-        variable = Variable(self.stack(value.ty, 1).address, value.ty)
+        variable = Variable(self.stack(value.ty, 1).address, value.ty, in_memory)
         variable.set(value)
         return variable
 

@@ -136,7 +136,7 @@ class _Multiplication:
         k, tile = self.k, self.tile
         for start, stop, together in self._runs_of_panels():
             with k.loop(start, stop, together) as first:
-                totals = tile.zeros(k, self.height * together * tile.vectors, tile.total_type)
+                totals = tile.micro.new_totals(k, tile, self.height * together * tile.vectors)
                 self._accumulate(totals, first, together)
                 starts = [sums.start + (row * sums.stride + first * tile.columns) for row in range(self.height)]
                 places = [start + at for start in starts for at in range(0, together * tile.columns, tile.lanes)]

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
-from netkiln.backends.cpu.llvm.emit import Variable
+from netkiln.backends.cpu.llvm.emit import Function, Variable
 from netkiln.backends.cpu.llvm.values import F32, I8, I16, I32, Int, Ptr, Val, fma
 from netkiln.backends.cpu.micro.integers import ShortPairs, for_bytes, pair_products
 from netkiln.backends.cpu.micro.tile import Microkernel, Tap, Tile
@@ -41,10 +41,8 @@ class _NarrowSums(Microkernel):
         return 2  # the products need one until they are added
 
     def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
-        k, halves = total.k, total.bits_as(I16)
-        halves += k.call(_BYTE_PRODUCTS[total.ty.lanes][1], halves.ty, left.bits_as(I8), right.bits_as(I8))
-        # LLVM would regroup the sums of a run, which the registers cannot hold.
-        return k.opaque(halves).bits_as(I32)
+        halves, name = total.bits_as(I16), _BYTE_PRODUCTS[total.ty.lanes][1]
+        return (halves + total.k.call(name, halves.ty, left.bits_as(I8), right.bits_as(I8))).bits_as(I32)
 
 
 def exact_for(bits: int, target: Target) -> Microkernel | None:
@@ -97,7 +95,10 @@ class RoundedByCodes(Microkernel):
 
     @property
     def spare_registers(self) -> int:
-        return self.exact.spare_registers  # the totals are used once a block, so they can wait in memory
+        return self.exact.spare_registers + 1  # for the mask that parts 4-bit codes
+
+    def new_totals(self, k: Function, tile: Tile, count: int) -> list[Variable]:
+        return tile.zeros(k, count, F32, in_memory=True)  # they are used only once a block
 
     def start_tap(self, tile: Tile, totals: Sequence[Variable], header: Ptr, palette: Ptr | None) -> Tap:
         return _BlockTap(tile, totals, self)
@@ -137,7 +138,7 @@ class _BlockTap(Tap):
                 integers = row.of(I32)[word].splat(tile.lanes)
                 for at, column in enumerate(columns, number * tile.vectors):
                     operands = (integers, column) if isinstance(exact, ShortPairs) else (column, integers)
-                    sums[at] = exact.multiply_add(*operands, sums[at])
+                    sums[at] = k.in_order(exact.multiply_add(*operands, sums[at]))
         if isinstance(exact, _NarrowSums):
             return [pair_products(halves, k.const(0x10001, halves.ty)) for halves in sums]
         return sums
@@ -159,11 +160,15 @@ class _BlockTap(Tap):
         def from_header(start: int) -> Val:
             return scalar.decode((header + start).load(tile.lanes), micro.header).to(F32)
 
-        for at, total in enumerate(self.sums):
-            row, vector = divmod(at, tile.vectors)
-            trailer, exact = (rows[row] + micro.block * micro.left.itemsize).of(F32), sums[at].get().to(F32)
-            if micro.shared_offset is None:
-                unscaled = fma(exact, trailer[0], trailer[1] * from_header(tile.columns + vector * tile.lanes))
-            else:
-                unscaled = fma(exact, trailer[0], trailer[1]) if micro.shared_offset else exact * trailer[0]
-            total.set(fma(unscaled, from_header(vector * tile.lanes), total.get()))
+        starts = range(0, tile.columns, tile.lanes)
+        scales = [from_header(start) for start in starts]
+        for number, row in enumerate(rows):
+            trailer = (row + micro.block * micro.left.itemsize).of(F32)
+            row_scale, row_sum = trailer[0], trailer[1]
+            for at, (start, scale) in enumerate(zip(starts, scales, strict=True), number * tile.vectors):
+                exact = sums[at].get().to(F32)
+                if micro.shared_offset is None:
+                    unscaled = fma(exact, row_scale, row_sum * from_header(tile.columns + start))
+                else:
+                    unscaled = fma(exact, row_scale, row_sum) if micro.shared_offset else exact * row_scale
+                self.sums[at].set(fma(unscaled, scale, self.sums[at].get()))

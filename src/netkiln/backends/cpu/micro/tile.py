@@ -94,6 +94,9 @@ class Microkernel:
         """The total, plus in each lane the sum of the products of the two operands' groups."""
         raise NotImplementedError
 
+    def new_totals(self, k: Function, tile: Tile, count: int) -> list[Variable]:
+        return tile.zeros(k, count, tile.total_type)
+
     def start_tap(self, tile: Tile, totals: Sequence[Variable], header: Ptr, palette: Ptr | None) -> Tap:
         return Tap(tile, totals)
 
@@ -121,8 +124,8 @@ class Tile(NamedTuple):
     def total_type(self) -> Ty:
         return scalar.register_type(self.micro.total)
 
-    def zeros(self, k: Function, count: int, element: Ty) -> list[Variable]:
-        return [k.var(k.const(0, element.times(self.lanes))) for _ in range(count)]
+    def zeros(self, k: Function, count: int, element: Ty, in_memory: bool = False) -> list[Variable]:
+        return [k.var(k.const(0, element.times(self.lanes)), in_memory) for _ in range(count)]
 
 
 class Tap:
