@@ -2,7 +2,6 @@
 
 import os
 import random
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +37,7 @@ every_shard = pytest.mark.parametrize(
 
 @every_shard
 def test_node_tests_through_the_backend(number, subtests, monkeypatch):
-    if sys.platform != "win32" and "NETKILN_GUARD" not in os.environ:
+    if "NETKILN_GUARD" not in os.environ:
         monkeypatch.setenv("NETKILN_GUARD", ("", "end", "start")[number % 3])
     for case in shard(number):
         with subtests.test(case.name):

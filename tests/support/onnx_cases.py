@@ -6,6 +6,7 @@ python -m support.onnx_cases PATTERN [--engine reference|compile|onnxruntime] [-
 import argparse
 import collections
 import functools
+import os
 import pickle
 import re
 import sys
@@ -23,7 +24,9 @@ import netkiln
 
 @functools.cache
 def node_folder():
-    """Making the node tests takes a while, so they are kept in the user's cache."""
+    """Making the node tests takes a while, so they are kept in the user's cache. An emulator is given its host's."""
+    if given := os.environ.get("NETKILN_NODE_TESTS"):
+        return Path(given)
     folder = platformdirs.user_cache_path("netkiln-tests") / f"onnx-{onnx.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / "lock"):
