@@ -61,6 +61,7 @@ INLINE = [span for text in PAGES.values() for span in re.findall(r"`([^`\n]+)`",
 def files(tmp_path_factory):
     """Those that the snippets name."""
     import pyarrow as pa
+    from PIL import Image
     from pyarrow import parquet
 
     folder = tmp_path_factory.mktemp("manual")
@@ -75,6 +76,9 @@ def files(tmp_path_factory):
     for name in ("calibration", "rows"):
         (folder / name).mkdir()
     np.save(folder / "calibration/first.npy", images[:32])
+    (folder / "photos").mkdir()
+    for number, image in enumerate(images[:4]):
+        Image.fromarray((image.squeeze() * 255).astype(np.uint8)).save(folder / f"photos/{number}.png")
     np.savez(folder / "test.npz", image=images[32:64])
     parquet.write_table(pa.table({"image": images[:4].tolist()}), folder / "rows/first.parquet")
     return folder

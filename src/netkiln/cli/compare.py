@@ -10,7 +10,9 @@ from netkiln import formats
 from netkiln.api import make_options
 from netkiln.cli import options as shared
 from netkiln.cli.arrays import flattened, gather_inputs
+from netkiln.cli.media import takes_media
 from netkiln.cli.terminal import print_json, print_table, say
+from netkiln.media import MEDIA_SUFFIXES, Preprocessing
 from netkiln.numpy_files import SUFFIXES, write_npz
 
 if TYPE_CHECKING:
@@ -21,11 +23,12 @@ Way = Literal["compiled", "reference", "bf16", "quantized", "onnxruntime"]
 _DIFFERENT = 3  # 1 is an error, and 2 a mistake in the arguments
 
 
+@takes_media
 def compare(
     model: Annotated[Path, typer.Argument(metavar="A", help="The model that is trusted.", show_default=False)],
     others: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[B] [INPUT]...", help="The other model, if any; then .npz, .npy or NAME=FILE.npy."),
+        typer.Argument(metavar="[B] [INPUT]...", help="The other model, if any; then inputs, as for `run`."),
     ] = None,
     expected: Annotated[Way | None, typer.Option(help="How A runs: compiled, or reference if it is alone.")] = None,
     actual: Annotated[Way, typer.Option(help="How B runs, or A again.")] = "compiled",
@@ -36,6 +39,8 @@ def compare(
     seed: shared.Seed = 0,
     html: shared.Html = None,
     json: shared.Json = False,
+    *,
+    preprocessing: Preprocessing,
 ) -> None:
     """Run two models, or one in two ways, and name the first layer that differs. Exits with 3 if one does."""
     from rich.console import Console
@@ -45,13 +50,14 @@ def compare(
     from netkiln.runtime.variants import describe
 
     files = list(others or ())
-    second = Path(files.pop(0)) if files and not files[0].lower().endswith(SUFFIXES) else None
+    second = Path(files.pop(0)) if files and not files[0].lower().endswith(SUFFIXES + MEDIA_SUFFIXES) else None
     if cut is not None:
         formats.format_to_write(cut)
     elif layer is not None:
         raise typer.BadParameter("it chooses the layer for --cut, which is missing", param_hint="--layer")
     first = netkiln.load(model)
-    inputs, _ = gather_inputs(model, describe(first).inputs, files, shared.parse_dims(dim), seed, make_options())
+    dims = shared.parse_dims(dim)
+    inputs, _ = gather_inputs(model, describe(first).inputs, files, dims, seed, make_options(), preprocessing)
     inputs = {name: inputs[name] for name in first.declared if name in inputs} | inputs
     expected = expected or ("compiled" if second else "reference")
 

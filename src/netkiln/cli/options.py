@@ -11,7 +11,7 @@ ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model in any
 OutputPath = Annotated[Path, typer.Argument(metavar="OUT", help="Its suffix names the format.", show_default=False)]
 Inputs = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[INPUT]...", help="FILE.npz, FILE.npy or NAME=FILE.npy. Other inputs are made up."),
+    typer.Argument(metavar="[INPUT]...", help="FILE or NAME=FILE: .npz, .npy, PNG, JPEG or WAV. The rest are made up."),
 ]
 Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The size of a named dim.")]
 Shapes = Annotated[

@@ -9,14 +9,17 @@ import typer
 import netkiln
 from netkiln import formats
 from netkiln.cli import options as shared
+from netkiln.cli.media import Fill, calibration_data, takes_media
 from netkiln.cli.terminal import print_json, print_table, say
+from netkiln.media import Preprocessing
 
-_DATA = typer.Option(help="Calibration samples: a folder of .npy or .npz files, or one such file.", show_default=False)
+_DATA = typer.Option(help="A folder of pictures, WAV, .npy or .npz files, or one such file.", show_default=False)
 Ranges = Annotated[Literal["minmax", "percentile", "mse"], typer.Option(help="How an activation's range is chosen.")]
 Percentile = Annotated[float, typer.Option(help="For --ranges percentile.")]
 PerChannel = Annotated[bool, typer.Option("--per-channel/--per-tensor", help="Which weights share a scale.")]
 
 
+@takes_media
 def quantize(
     model: shared.ModelPath,
     out: shared.OutputPath,
@@ -32,6 +35,9 @@ def quantize(
     parameters: Annotated[Path | None, typer.Option(help="Use this parameter file, and do not calibrate.")] = None,
     opset: shared.Opset = None,
     json: shared.Json = False,
+    fill: Fill = None,
+    *,
+    preprocessing: Preprocessing,
 ) -> None:
     """Write a model with 8- or 4-bit numbers, and its parameters beside it."""
     from netkiln.quantize import quantize
@@ -39,7 +45,7 @@ def quantize(
     formats.format_to_write(out)
     result = quantize(
         model,
-        data,
+        data and calibration_data(data, model, preprocessing, fill),
         mode=mode,
         ranges=ranges,
         percentile=percentile,
@@ -66,10 +72,11 @@ def quantize(
     return say(f"wrote {out} and {written}" + ("" if result.snr is None else f"; the SNR is {result.snr:.1f} dB"))
 
 
+@takes_media
 def simulate(
     model: shared.ModelPath,
     data: Annotated[Path, _DATA],
-    input: Annotated[Path | None, typer.Option(help="The .npy or .npz to run; by default the first sample.")] = None,
+    input: Annotated[Path | None, typer.Option(help="The file to run; by default the first sample.")] = None,
     dump: Annotated[Path | None, typer.Option(help="A folder for each layer's test vectors.")] = None,
     activation_bits: Annotated[int, typer.Option(help="8 or 16.")] = 8,
     weight_bits: Annotated[int, typer.Option(help="4, 8 or 16.")] = 8,
@@ -85,6 +92,9 @@ def simulate(
     ranges: Ranges = "minmax",
     percentile: Percentile = 99.99,
     json: shared.Json = False,
+    fill: Fill = None,
+    *,
+    preprocessing: Preprocessing,
 ) -> None:
     """Run a model in bit-true fixed point, and show what each layer loses."""
     from netkiln.quantize import FixedPoint, Widths, simulate
@@ -99,7 +109,8 @@ def simulate(
         per_channel,
         table_bits,
     )
-    result = simulate(model, data, input, settings=settings, ranges=ranges, percentile=percentile, progress=True)
+    samples = calibration_data(data, model, preprocessing, fill)
+    result = simulate(model, samples, input, settings=settings, ranges=ranges, percentile=percentile, progress=True)
     if dump is not None:
         result.dump(dump)
     if json:

@@ -7,8 +7,11 @@ import typer
 import netkiln
 from netkiln.api import make_options
 from netkiln.cli import options as shared
-from netkiln.cli.arrays import flattened, gather_inputs
+from netkiln.cli.arrays import completed, each_run, flattened
+from netkiln.cli.media import takes_media
 from netkiln.cli.terminal import print_json, print_table, say
+from netkiln.errors import in_file
+from netkiln.media import Preprocessing
 from netkiln.numpy_files import write_npz
 from netkiln.runtime.arrays import Array
 from netkiln.runtime.conventions import as_tensor
@@ -16,6 +19,7 @@ from netkiln.runtime.conventions import as_tensor
 _SHOWN = 6
 
 
+@takes_media
 def run(
     model: shared.ModelPath,
     inputs: shared.Inputs = None,
@@ -31,22 +35,36 @@ def run(
     disable: shared.Disable = None,
     templates: shared.Templates = True,
     json: shared.Json = False,
+    *,
+    preprocessing: Preprocessing,
 ) -> None:
-    """Run a model on inputs from files, or on seeded ones."""
+    """Run a model on arrays, pictures or sounds, on a folder of those, or on seeded inputs."""
     dims = shared.parse_dims(dim)
     settings = shared.compile_settings(precision, shape, rewrites, disable, templates)
     settings["signature"] = signature
     compiled = netkiln.compile(model, threads=threads, device=device, **settings)
-    arrays, made_up = gather_inputs(model, compiled.inputs, inputs, dims, seed, make_options(**settings))
-    outputs = flattened({name: as_tensor(y) for name, y in compiled.run(arrays).items()})
+    outputs, report, made_up = {}, {}, {}
+    last_shapes = None
+    for label, given in each_run(model, inputs or [], compiled.inputs, preprocessing):
+        # Making inputs up reads the model again, so it is done only when the given sizes change.
+        if (shapes := [np.shape(array) for array in given.values()]) != last_shapes:
+            last_shapes = shapes
+            arrays = completed(model, compiled.inputs, given, dims, seed, make_options(**settings))
+            made_up = {name: array for name, array in arrays.items() if name not in given}
+        with in_file(label or None):
+            results = compiled.run(given | made_up)
+        for name, array in flattened({name: as_tensor(y) for name, y in results.items()}).items():
+            key = f"{label}/{name}" if label else name
+            report[key] = _describe(array)
+            if output is not None:
+                outputs[key] = array
     if output is not None:
         write_npz(output, outputs)
-    report = {name: _describe(array) for name, array in outputs.items()}
     if json:
-        print_json({"outputs": report, "made_up_inputs": made_up})
+        print_json({"outputs": report, "made_up_inputs": list(made_up)})
         return
     if made_up:
-        seeded = flattened({name: arrays[name] for name in made_up})
+        seeded = flattened(made_up)
         shown = (f"{name} {list(array.shape)}" for name, array in seeded.items())
         say(f"made up with seed {seed}: {', '.join(shown)}")
     print_table(["~output", "type", "first values"], ((name, *_cells(**row)) for name, row in report.items()))

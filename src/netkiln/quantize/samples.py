@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
 
 from netkiln.errors import InputError, in_file
 from netkiln.ir import FLOATS, INTEGERS, Array, Graph, TensorType, Type, show_shape
-from netkiln.numpy_files import SUFFIXES, read_arrays, restored
+from netkiln.media import Preprocessing, Target, data_files, is_media, read_media, with_config_from
+from netkiln.numpy_files import read_arrays, restored
+from netkiln.runtime.progress import counted
 
 Item: TypeAlias = str | PathLike[str] | Array | Mapping[str, Array]
-Data: TypeAlias = Item | Iterable[Item]
-"""A folder of .npy and .npz files, one such file, one array or mapping of input names to arrays, or an iterable."""
+
+
+@dataclass(frozen=True)
+class Media:
+    """Pictures or sounds, and how they become inputs. They feed the first input that `others` does not."""
+
+    source: str | PathLike[str] | Iterable[str | PathLike[str]]
+    """A folder, a file, or several files."""
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    others: Mapping[str, Array | float] = field(default_factory=dict)
+    """The model's other inputs, which are the same in every sample. A number fills its whole input."""
+
+
+Data: TypeAlias = Item | Media | Iterable[Item]
+"""A folder of arrays, pictures or sounds, one such file, an array, a mapping of inputs to arrays, or an iterable."""
 
 
 @dataclass(frozen=True)
@@ -29,24 +42,63 @@ class Sample:
 
 
 def read_samples(data: Data, graph: Graph, progress: bool = False) -> Iterator[Sample]:
-    items, count, console = _items(data), 0, Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not (progress and console.is_terminal)) as bar:
-        for count, item in enumerate(bar.track(items, description="Calibrating"), 1):
-            label = str(item) if isinstance(item, str | PathLike) else f"sample {count}"
+    media, source = _media_of(data), data.source if isinstance(data, Media) else data
+    items: Iterable[Item] = [source] if isinstance(source, str | PathLike | np.ndarray | Mapping) else source
+    if isinstance(source, str | PathLike) and Path(source).is_dir():
+        items = data_files(Path(source))
+    count = 0
+    for count, item in enumerate(counted(items, "Calibrating", progress), 1):
+        for label, content in _contents(item, count, media, graph):
             with in_file(label):
-                inputs = _checked(read_arrays(Path(item)) if isinstance(item, str | PathLike) else item, graph)
+                inputs = _checked(content, graph)
             yield Sample(label, inputs)
     if not count:
         raise InputError("the calibration data is empty")
 
 
-def _items(data: Data) -> Iterable[Item]:
-    if isinstance(data, str | PathLike) and Path(data).is_dir():
-        files = sorted(path for path in Path(data).iterdir() if path.suffix.lower() in SUFFIXES)
-        if not files:
-            raise InputError("the folder holds no .npy or .npz file", file=str(data))
-        return files
-    return [data] if isinstance(data, str | PathLike | np.ndarray | Mapping) else data
+def prepared_like(data: Data, item: Item) -> Data:
+    """One more item, which if it is a picture or a sound is treated as those of the data are."""
+    return replace(_media_of(data), source=item) if isinstance(item, str | PathLike) else item
+
+
+def _media_of(data: Data) -> Media:
+    """The data's settings, with the config that its folder may hold."""
+    media = data if isinstance(data, Media) else Media(data if isinstance(data, str | PathLike) else ())
+    folders = [Path(media.source)] if isinstance(media.source, str | PathLike) else []
+    return replace(media, preprocessing=with_config_from(folders, media.preprocessing))
+
+
+def _contents(item: Item, number: int, media: Media, graph: Graph) -> Iterator[tuple[str, Array | Mapping[str, Array]]]:
+    """The samples in an item, each with its label. Only a sound holds more than one."""
+    if not isinstance(item, str | PathLike):
+        yield f"sample {number}", item
+    elif not is_media(Path(item)):
+        yield str(item), read_arrays(Path(item))
+    else:
+        with in_file(item):
+            others = {name: _filled(_target(name, graph), value) for name, value in media.others.items()}
+            left = [name for name in graph.declared if name not in graph.defaults and name not in others]
+            if len(left) != 1:
+                raise InputError(f"it feeds one input, but {left} are left; fill the others, as with --fill NAME=0")
+            target = _target(left[0], graph)
+        for ending, array in read_media(Path(item), target, media.preprocessing):
+            yield f"{item}{ending}", {target.name: array, **others}
+
+
+def _target(name: str, graph: Graph) -> Target:
+    type = graph.declared.get(name)
+    if not isinstance(type, TensorType):
+        tensors = [name for name, type in graph.declared.items() if isinstance(type, TensorType)]
+        raise InputError(f'"{name}" is not among the inputs that are tensors of a known rank: {tensors}')
+    return Target(name, type.dtype, tuple(size if isinstance(size, int) else None for size in type.shape))
+
+
+def _filled(target: Target, value: Array | float) -> Array:
+    if not isinstance(value, int | float):
+        return np.asarray(value)
+    if target.is_integer and not float(value).is_integer():
+        raise InputError(f"{value} does not fit {target}")
+    return target.filled(np.array(value))
 
 
 def _checked(item: Array | Mapping[str, Array], graph: Graph) -> dict[str, Array]:

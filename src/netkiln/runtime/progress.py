@@ -1,13 +1,28 @@
-"""Shows what a long compile is doing, on a terminal only."""
+"""Shows what a long compile or a long loop is doing, on a terminal only."""
 
 import os
 import sys
 import threading
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Self
+from typing import Self, TypeVar
+
+_T = TypeVar("_T")
 
 _PATIENCE = 1.0  # seconds; a shorter compile shows nothing, and does not pay for importing rich
 _FRAME = 0.1  # seconds
+
+
+def counted(items: Iterable[_T], title: str, shown: bool = True) -> Iterator[_T]:
+    """The items, with a bar that advances as each is taken and is erased at the end."""
+    from rich.console import Console
+    from rich.progress import Progress as Bar
+
+    console = Console(stderr=True)
+    with Bar(
+        console=console, transient=True, redirect_stdout=False, disable=not (shown and console.is_terminal)
+    ) as bar:
+        yield from bar.track(items, description=title)
 
 
 class Progress:

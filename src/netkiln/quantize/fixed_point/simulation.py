@@ -25,7 +25,7 @@ from netkiln.quantize.fixed_point.arithmetic import FixedPoint, Widths
 from netkiln.quantize.fixed_point.lowering import Fixed, LayerBuilder, enter
 from netkiln.quantize.fixed_point.steps import Kind, Step, find_steps, in_simple_operators, is_float
 from netkiln.quantize.layers import Wiring
-from netkiln.quantize.samples import Data, Item, Sample, read_samples
+from netkiln.quantize.samples import Data, Item, Sample, prepared_like, read_samples
 from netkiln.quantize.statistics import Histogram, RangeMethod, check_range_method, observe, snr
 from netkiln.rewrite import rewrite
 
@@ -103,7 +103,7 @@ def simulate(
     source = model if isinstance(model, Graph) else api.load(model)
     samples = read_samples(data, source, progress)
     first = next(samples)
-    test = first if inputs is None else next(read_samples(inputs, source))
+    test = first if inputs is None else next(read_samples(prepared_like(data, inputs), source))
     with in_file(None if isinstance(model, Graph) else model):
         types = {name: TensorType(array.dtype, array.shape) for name, array in test.inputs.items()}
         defaults = {name: x for name, x in source.defaults.items() if name in source.inputs and name not in types}
