@@ -122,8 +122,11 @@ class Builder:
     def _build(self, node: Node) -> tuple[Value, ...]:
         if type(node.op) is Constant and not node.inputs:  # a third of all nodes, with nothing to infer or fold
             require_within_limits(tensor := node.op.infer())
-            node.outputs = (Value(tensor, self, node),)
-            node.outputs[0].is_constant = True
+            value = Value(tensor, self, node)
+            value.is_constant = True
+            if self.eager and self.transform is None:
+                return (value,)  # with no cycle through its node, the array is freed as soon as it is unused
+            node.outputs = (value,)
             return self._append(node)
         results = ir.inference.results_of(node, self)
         values = [result for result in results if isinstance(result, Value)]
@@ -170,6 +173,11 @@ class Builder:
         return self.captured[outer]
 
     def _copy(self, value: Value) -> Value:
+        if isinstance(value.op, Constant) and value.node is not None:
+            with self, self.at(value.node.origin):
+                (copy,) = self.add(value.op, ())
+            copy.name = copy.name or value.name
+            return copy
         copies: dict[Value, Value] = {}
         for node in recipe_of(value):
             with self, self.at(node.origin):

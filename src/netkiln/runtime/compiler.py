@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import gc
 import io
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from netkiln import forks, formats, ir
+from netkiln import formats, ir
 from netkiln.backends.cpu.kernels import Kernels
 from netkiln.backends.cpu.llvm.emit import Function, Module
 from netkiln.backends.cpu.llvm.machine import host_target
@@ -21,7 +20,7 @@ from netkiln.backends.cpu.runtime.interpreter import emit_array_entry, emit_inte
 from netkiln.backends.cpu.target import Target
 from netkiln.errors import UnsupportedError
 from netkiln.plan.launch import Launch, with_members
-from netkiln.runtime import cache, entries
+from netkiln.runtime import cache, entries, pacing
 from netkiln.runtime.builds import Build, Compiled, Options, Variant
 from netkiln.runtime.export.targets import name_of_target
 from netkiln.runtime.fingerprint import code_has_changed
@@ -31,7 +30,6 @@ from netkiln.runtime.threads import default_threads
 from netkiln.runtime.variants import Prepared, prepare
 from netkiln.runtime.weights import WeightWriter, aligned_in_place
 
-_NEVER = 2**31 - 1
 _MOST_THREADS = 8  # Python writes functions no faster than so many can compile them
 
 
@@ -52,59 +50,31 @@ def interpreter_text(target: Target) -> str:
     return str(module)
 
 
-class _FullCollections:
-    """A pass makes a great many objects that stay alive, which the collector would search again and again."""
-
-    def __init__(self) -> None:
-        self._usual: tuple[int, ...] | None = None
-        forks.renew_in_children(self)
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        young, middle, old = gc.get_threshold()
-        if old == _NEVER:  # another compile is under way, and will resume them
-            yield
-            return
-        self._usual = young, middle, old
-        gc.set_threshold(young, middle, _NEVER)
-        try:
-            yield
-        finally:
-            gc.set_threshold(young, middle, old)
-
-    def after_fork(self) -> None:
-        if self._usual is not None and gc.get_threshold()[2] == _NEVER:
-            gc.set_threshold(*self._usual)
-
-
-_without_full_collections = _FullCollections().suspended
-
-
 class Compiler:
     def __init__(self, options: Options, title: str, target: Target | None = None) -> None:
         self.options, self.title, self.target = options, title, target or host_target()
         self._progress = Progress(title)
         self._objects = Objects(self.target, min(default_threads(), _MOST_THREADS))
+        self._on_exit = ExitStack()
 
     def __enter__(self) -> Self:
-        self._progress.__enter__()
+        self._on_exit.enter_context(pacing.for_compiling())
+        self._on_exit.enter_context(self._progress)
+        self._on_exit.callback(self._objects.abandon)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._objects.abandon()
-        self._progress.__exit__(*exception)
+        self._on_exit.close()
 
     def _stage(self, doing: str) -> None:
         self._progress.stage = doing
 
-    @_without_full_collections()
     def read(self, path: Path) -> ir.Graph:
         self._stage("reading")
         self._objects.uses_disk = True
         self._objects.request(interpreter_text(self.target))  # LLVM needs no GIL, so it works beside the reader
         return formats.read(path, dict(self.options.shapes), self.options.signature)
 
-    @_without_full_collections()
     def plan(self, graph: ir.Graph) -> ir.Graph:
         self._stage("planning")
         precision = self.options.precision
@@ -124,8 +94,7 @@ class Compiler:
         self._stage("rewriting")
         self._objects.uses_disk = key is not None
         self._objects.request(interpreter_text(self.target))
-        with _without_full_collections():
-            prepared = prepare(graph, self.options, variant, inputs)
+        prepared = prepare(graph, self.options, variant, inputs)
         planned = None if prepared.graph is None else self.plan(prepared.graph)
 
         def make(weights: WeightWriter) -> Build:

@@ -110,9 +110,12 @@ class Model:
         return self._link(build or self._compile(variant, inputs)), build is None
 
     def _compile(self, variant: Variant, inputs: Mapping[str, Any]) -> Build:
-        build = self._source.compile(variant, inputs)
-        if len(build.weights or b"") > _WORTH_COLLECTING:
-            gc.collect()
+        from netkiln.runtime import pacing  # a warm start does without it
+
+        with pacing.for_compiling():  # from here, so that it covers the import of the compiler too
+            build = self._source.compile(variant, inputs)
+            if len(build.weights or b"") > _WORTH_COLLECTING:
+                gc.collect(1)  # nothing of the compile has reached the oldest generation
         return build
 
     def _link(self, build: Build) -> Runner:
