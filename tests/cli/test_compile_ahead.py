@@ -117,6 +117,8 @@ def test_samples_build_for_an_overridden_initializer(forbid_compiling):
         (("x86_64", (f"flags : {SKYLAKE}",), PROBED[:3]), "x86-64-avx2"),  # under an emulator
         (("x86_64", (f"flags : {HASWELL.replace('bmi2', '')}",), PROBED), None),
         (("x86_64", ("flags : sse2 pni ssse3 sse4_1 sse4_2 avx",), ()), None),
+        (("aarch64", ("Features : fp asimd asimddp i8mm bf16",), PROBED), "aarch64-i8mm"),
+        (("aarch64", ("Features : fp asimd asimddp i8mm",), PROBED), "aarch64-dotprod"),
         (("aarch64", ("Features : fp asimd asimddp",), PROBED), "aarch64-dotprod"),
         (("aarch64", ("Features : fp asimd",), PROBED), "aarch64"),
         (("arm64-apple-darwin", ("apple-m1",), PROBED), None),

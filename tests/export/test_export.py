@@ -164,7 +164,7 @@ def test_the_avx2_shared_library_is_clean_under_valgrind(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["aarch64", "aarch64-dotprod"])
+@pytest.mark.parametrize("target", ["aarch64", "aarch64-dotprod", "aarch64-i8mm"])
 def test_aarch64_under_qemu(tmp_path, target):
     netkiln.export(graph := network(), tmp_path, target=target, program=True)
     check_example(tmp_path, graph, inputs_for(graph), "qemu-aarch64", "-cpu", "max")

@@ -7,7 +7,7 @@ import netkiln
 from netkiln.cli import options as shared
 from netkiln.cli.terminal import print_table
 
-_TARGETS = "host, x86-64-avx2, x86-64-avx512, aarch64, aarch64-dotprod, wasm or cortex-m."
+_TARGETS = "host, x86-64-avx2, x86-64-avx512, aarch64, aarch64-dotprod, aarch64-i8mm, wasm or cortex-m."
 
 
 def export(

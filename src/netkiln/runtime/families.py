@@ -16,6 +16,7 @@ _X86_V4 = f"{_X86_V3} avx512f avx512vl avx512bw avx512dq avx512cd"
 FAMILIES = {
     "x86-64-avx512": ("x86_64", _X86_V4, "AVX512F AVX512VL AVX512BW AVX512DQ"),
     "x86-64-avx2": ("x86_64", _X86_V3, "AVX2 FMA3 F16C"),
+    "aarch64-i8mm": ("aarch64", "fp asimd asimddp i8mm bf16", "ASIMDDP"),
     "aarch64-dotprod": ("aarch64", "fp asimd asimddp", "ASIMDDP"),
     "aarch64": ("aarch64", "fp asimd", "ASIMD"),
 }

@@ -13,6 +13,7 @@ TARGETS = {
     "x86-64-avx512": Target(_X86, "x86-64-v4", _AVX512, l2_bytes=1 << 20).shaped_like("avx512"),
     "aarch64": Target(_ARM, "generic", frozenset(["neon"])).shaped_like("neon"),
     "aarch64-dotprod": Target(_ARM, "generic", frozenset(["neon", "dotprod"])).shaped_like("neon"),
+    "aarch64-i8mm": Target(_ARM, "generic", frozenset(["neon", "dotprod", "i8mm", "bf16"])).shaped_like("neon"),
     "wasm": Target("wasm32-unknown-unknown", "generic", frozenset(["simd128", "bulk-memory"])),
     # Its vectors are scalars in 32 float registers, and its fast memory is all the RAM there is.
     "cortex-m": Target("thumbv7em-unknown-none-eabihf", "cortex-m4", frozenset(), registers=8, l2_bytes=64 << 10),

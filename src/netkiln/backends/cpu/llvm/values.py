@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Ty(NamedTuple):
     """A float, a signed or unsigned integer, or an address; a vector of them if `lanes` is not 1."""
 
-    kind: Literal["f", "i", "u", "p"]
+    kind: Literal["f", "i", "u", "p", "b"]
     bits: int
     lanes: int = 1
 
@@ -37,7 +37,7 @@ class Ty(NamedTuple):
 @functools.cache  # nearly every instruction names a type or two
 def _spelling(ty: Ty) -> str:
     floats = {16: "half", 32: "float", 64: "double"}
-    element = "ptr" if ty.kind == "p" else floats[ty.bits] if ty.kind == "f" else f"i{ty.bits}"
+    element = floats[ty.bits] if ty.kind == "f" else {"p": "ptr", "b": "bfloat"}.get(ty.kind, f"i{ty.bits}")
     return element if ty.lanes == 1 else f"<{ty.lanes} x {element}>"
 
 
@@ -45,6 +45,8 @@ F16, F32, F64 = Ty("f", 16), Ty("f", 32), Ty("f", 64)
 I8, I16, I32, I64 = Ty("i", 8), Ty("i", 16), Ty("i", 32), Ty("i", 64)
 BIT, U8, U16, U32, U64 = Ty("u", 1), Ty("u", 8), Ty("u", 16), Ty("u", 32), Ty("u", 64)
 ADDRESS = Ty("p", 0)
+BFLOAT = Ty("b", 16)
+"""Only for the operands of instructions that LLVM declares so. It has no arithmetic."""
 LINE = 64
 """The bytes in a line of cache."""
 

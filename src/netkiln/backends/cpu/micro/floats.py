@@ -6,8 +6,10 @@ import functools
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
-from netkiln.backends.cpu.llvm.values import F32, Ptr, Val, fma
-from netkiln.backends.cpu.micro.tile import Microkernel
+from netkiln.backends.cpu.llvm.values import BFLOAT, F32, I32, Ptr, Val, fma
+from netkiln.backends.cpu.micro.arm import Bf16Squares
+from netkiln.backends.cpu.micro.tile import Microkernel, in_first_lane
+from netkiln.backends.cpu.target import Target
 
 
 class Floats(Microkernel):
@@ -29,13 +31,31 @@ class Bf16Pairs(Microkernel):
     def __init__(self) -> None:
         super().__init__(ir.BF16, ir.BF16, group=2)
 
+    def load_row(self, place: Ptr, lanes: int) -> Val:
+        if _has_bfdot(place.address.k.target):
+            # LLVM finds the form that takes one lane only if it cannot see that the bfloats were integers.
+            pair = in_first_lane(place.of(I32).load()).bits_as(BFLOAT)
+            return pair.k.call("llvm.arithmetic.fence.v8bf16", pair.ty, pair).shuffle([0, 1] * 4)
+        return super().load_row(place, lanes)
+
     def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
         if "avx512bf16" in total.k.target.features:
-            # LLVM upgrades this older signature, which spares the vocabulary a bfloat type.
+            # LLVM upgrades this older signature, which takes integers.
             return total.k.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.ty.lanes}", total.ty, total, right, left)
-        # The same sums in the same order, so that any CPU can test what is built on them.
+        if _has_bfdot(total.k.target):
+            return total.k.call("llvm.aarch64.neon.bfdot.v4f32.v8bf16", total.ty, total, right.bits_as(BFLOAT), left)
+        # x86's sums in the same order, so that any CPU can test what is built on them.
         upper = fma((left & -0x10000).bits_as(F32), (right & -0x10000).bits_as(F32), total)
         return fma((left << 16).bits_as(F32), (right << 16).bits_as(F32), upper)
+
+
+def _has_bfdot(target: Target) -> bool:
+    return "bf16" in target.features and target.lanes == 4
+
+
+def for_bf16(target: Target) -> Microkernel:
+    """The quickest for two operands in bfloat16, where each row's depth lies together."""
+    return Bf16Squares() if _has_bfdot(target) else bf16_pairs()
 
 
 FLOATS = Floats()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm.values import I8, I16, I32, Ptr, Val
-from netkiln.backends.cpu.micro.tile import Microkernel
+from netkiln.backends.cpu.micro.arm import ByteSquares
+from netkiln.backends.cpu.micro.tile import Microkernel, Tile, in_first_lane
 from netkiln.backends.cpu.target import Target
 
 _PAIR_PRODUCTS = {
@@ -33,7 +34,8 @@ class NeonQuads(Microkernel):
 
     def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        return total.k.call(name, total.ty, total, left.bits_as(I8), right.bits_as(I8))
+        # Only the last operand can be one lane of a register, so that is the row's.
+        return total.k.call(name, total.ty, total, right.bits_as(I8), left.bits_as(I8))
 
 
 class ShortPairs(Microkernel):
@@ -55,6 +57,27 @@ class ShortPairs(Microkernel):
         return total.k.opaque(total) if total.ty.lanes == 8 and "avx2" in total.k.target.features else total
 
 
+class NeonPairs(ShortPairs):
+    """For Arm without the dot product. It can widen and add the products of four columns by one number."""
+
+    def load_columns(self, place: Ptr, lanes: int) -> Val:
+        return place.of(I8).load(2 * lanes).to(I16)
+
+    def pack(self, right: ir.Value, tile: Tile) -> ir.Value:
+        """A vector has its columns' first numbers in its lower half, and their second ones in the upper."""
+        pairs = super().pack(right, tile)
+        return pairs.reshape(*pairs.shape[:-2], tile.vectors, tile.lanes, 2).swapaxes(-1, -2).reshape(*pairs.shape)
+
+    def load_row(self, place: Ptr, lanes: int) -> Val:
+        return in_first_lane(place.of(I32).load())
+
+    def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
+        for half in (0, 1):
+            number, columns = left.bits_as(I16).shuffle([half] * 4), right.shuffle(range(4 * half, 4 * half + 4))
+            total = total.k.in_order(total + total.k.call("llvm.aarch64.neon.smull.v4i32", total.ty, columns, number))
+        return total
+
+
 def pair_products(left: Val, right: Val) -> Val:
     """For each 32-bit lane, the product of the operands' lower halves plus that of their upper halves."""
     extension, name = _PAIR_PRODUCTS[32 * left.ty.lanes]
@@ -63,8 +86,12 @@ def pair_products(left: Val, right: Val) -> Val:
     return (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
 
 
-def for_bytes(target: Target) -> Microkernel:
-    """The quickest of these that the target has."""
+def for_bytes(target: Target, rows: ir.DType = ir.I8) -> Microkernel:
+    """The quickest that the target has. Only some can take the rows in either type of byte."""
     if target.features & {"avx512vnni", "avxvnni"} and target.lanes <= (16 if "avx512vnni" in target.features else 8):
         return VnniQuads()
-    return NeonQuads() if "dotprod" in target.features and target.lanes == 4 else ShortPairs()
+    if target.has_fast_i8mm and target.lanes == 4:
+        return ByteSquares(rows)
+    if target.is_arm64 and target.lanes == 4:
+        return NeonQuads() if "dotprod" in target.features else NeonPairs()
+    return ShortPairs()

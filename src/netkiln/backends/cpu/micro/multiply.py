@@ -136,8 +136,9 @@ class _Multiplication:
         k, tile = self.k, self.tile
         for start, stop, together in self._runs_of_panels():
             with k.loop(start, stop, together) as first:
-                totals = tile.micro.new_totals(k, tile, self.height * together * tile.vectors)
+                totals = tile.micro.new_totals(k, tile, tile.micro.held_rows(self.height) * together * tile.vectors)
                 self._accumulate(totals, first, together)
+                totals = tile.micro.in_rows(totals, self.height)
                 starts = [sums.start + (row * sums.stride + first * tile.columns) for row in range(self.height)]
                 places = [start + at for start in starts for at in range(0, together * tile.columns, tile.lanes)]
                 with k.when(sums.resumes):  # added last, since short sums round less
@@ -182,6 +183,8 @@ class _Multiplication:
                     weights = Ptr(cursor.get(), U8)
                     for step in range(unrolled):
                         offset = (first_step + step) * rows.step_bytes
+                        if k.target.is_arm64 and not isinstance(rows.step_bytes, int):
+                            offset = k.opaque(offset)  # or LLVM keeps a pointer for each row in each step
                         places = [weights + (step * tile.step_bytes + nth * panels.apart) for nth in range(together)]
                         tap.step([row + offset for row in starts], places, first_step + step)
                         self._fetch_ahead(places)

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.emit import Function, Variable
-from netkiln.backends.cpu.llvm.values import F32, I8, I16, I32, Int, Ptr, Val, fma
-from netkiln.backends.cpu.micro.integers import ShortPairs, for_bytes, pair_products
+from netkiln.backends.cpu.llvm.values import F32, I8, I16, I32, U8, Int, Ptr, Val, fma
+from netkiln.backends.cpu.micro.arm import Squares
+from netkiln.backends.cpu.micro.integers import NeonQuads, ShortPairs, for_bytes, pair_products
 from netkiln.backends.cpu.micro.tile import Microkernel, Tap, Tile
 from netkiln.backends.cpu.target import Target
 from netkiln.ir.dtypes import bit_width
@@ -45,9 +46,11 @@ class _NarrowSums(Microkernel):
         return (halves + total.k.call(name, halves.ty, left.bits_as(I8), right.bits_as(I8))).bits_as(I32)
 
 
-def exact_for(bits: int, target: Target) -> Microkernel | None:
+def exact_for(bits: int, block: int, target: Target) -> Microkernel | None:
     """What multiplies codes of this width by a row's integers, if that is quicker than floats."""
     exact = for_bytes(target)
+    if isinstance(exact, Squares) and block * bits % (8 * exact.group):
+        return NeonQuads()  # a block would end inside a column's 8 bytes
     if not isinstance(exact, ShortPairs):
         return exact
     if target.lanes not in _BYTE_PRODUCTS or _BYTE_PRODUCTS[target.lanes][0] not in target.features:
@@ -131,25 +134,38 @@ class _BlockTap(Tap):
     def _run(self, rows: Sequence[Ptr], codes: Ptr, depth: int) -> list[Val]:
         """The tile's 32-bit sums over some of the depth."""
         tile, exact, k = self.tile, self.micro.exact, codes.address.k
+        if isinstance(exact, Squares):
+            return self._run_in_squares(exact, rows, codes, depth)
         sums = [k.const(0, I32.times(tile.lanes))] * len(self.sums)
         for word in range(depth // exact.group):
-            columns = [self._codes(codes, word, vector) for vector in range(tile.vectors)]
+            columns = [self._codes(codes, word, first) for first in range(0, tile.columns, tile.lanes)]
             for number, row in enumerate(rows):
-                integers = row.of(I32)[word].splat(tile.lanes)
+                integers = exact.load_row(row.of(I32) + word, tile.lanes)
                 for at, column in enumerate(columns, number * tile.vectors):
-                    operands = (integers, column) if isinstance(exact, ShortPairs) else (column, integers)
+                    operands = (column, integers) if exact.left == ir.U8 else (integers, column)
                     sums[at] = k.in_order(exact.multiply_add(*operands, sums[at]))
         if isinstance(exact, _NarrowSums):
             return [pair_products(halves, k.const(0x10001, halves.ty)) for halves in sums]
         return sums
 
-    def _codes(self, codes: Ptr, word: int, vector: int) -> Val:
-        """One vector of the codes that meet a 32-bit word of each row."""
+    def _run_in_squares(self, exact: Squares, rows: Sequence[Ptr], codes: Ptr, depth: int) -> list[Val]:
+        """Here a word is 8 bytes, and a vector of codes has two columns."""
+        tile = self.tile
+        squares = tile.zeros(codes.address.k, exact.held_rows(len(rows)) * tile.vectors, I32)
+        for word in range(depth // exact.group):
+            columns = (self._codes(codes, word, first) for first in range(0, tile.columns, 2))
+            exact.add_step([row + word * exact.group for row in rows], columns, squares)
+        return [total.get() for total in exact.in_rows(squares, len(rows))]
+
+    def _codes(self, codes: Ptr, word: int, first_column: int) -> Val:
+        """One vector of the codes that meet a word of each row."""
         tile, exact = self.tile, self.micro.exact
         is_halved = bit_width(self.micro.right) == 4
         # The low halves of a byte of 4-bit codes meet one word, and the high halves the next.
         stored, half = divmod(word, 2) if is_halved else (word, 0)
-        loaded = exact.load_columns(codes + (stored * tile.columns + vector * tile.lanes) * exact.group, tile.lanes)
+        loaded = exact.load_columns(codes + (stored * tile.columns + first_column) * exact.group, tile.lanes)
+        if half and loaded.k.target.is_arm64:
+            return (loaded.bits_as(U8) >> 4).bits_as(I32)  # Arm can shift bytes, which needs no mask
         return loaded >> 4 * half & _LOW_HALVES if is_halved else loaded
 
     def _add_scaled(self, sums: Sequence[Variable], rows: Sequence[Ptr], panel: Ptr) -> None:

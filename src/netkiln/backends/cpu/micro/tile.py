@@ -90,12 +90,25 @@ class Microkernel:
         """One vector of a panel's row."""
         return place.of(I32).load(lanes)
 
+    def load_row(self, place: Ptr, lanes: int) -> Val:
+        """32 bits of a row, as `multiply_add` takes them: unless it says otherwise, in every lane."""
+        word = place.of(scalar.storage_type(ir.F32 if self.left == ir.F32 else ir.I32)).load()
+        return in_first_lane(word).shuffle([0] * lanes) if _is_neon(word.k, lanes) else word.splat(lanes)
+
     def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
         """The total, plus in each lane the sum of the products of the two operands' groups."""
         raise NotImplementedError
 
     def new_totals(self, k: Function, tile: Tile, count: int) -> list[Variable]:
         return tile.zeros(k, count, tile.total_type)
+
+    def held_rows(self, height: int) -> int:
+        """For how many rows a tile of this height keeps sums."""
+        return height
+
+    def in_rows(self, totals: list[Variable], height: int) -> list[Variable]:
+        """The finished sums, row after row."""
+        return totals
 
     def start_tap(self, tile: Tile, totals: Sequence[Variable], header: Ptr, palette: Ptr | None) -> Tap:
         return Tap(tile, totals)
@@ -149,11 +162,25 @@ class Tap:
     def add(self, rows: Sequence[Ptr], word: int, columns: Sequence[Val]) -> None:
         """Multiplies one 32-bit word of each row by the columns."""
         micro = self.tile.micro
-        word_type = scalar.storage_type(ir.F32 if micro.left == ir.F32 else ir.I32)
         for number, row in enumerate(rows):
-            left = row.of(word_type)[word].splat(self.tile.lanes)
+            left, k = micro.load_row(row.of(I32) + word, self.tile.lanes), row.address.k
             for total, right in zip(self.sums[number * len(columns) :], columns, strict=False):
-                total.set(micro.multiply_add(left, right, total.get()))
+                added = micro.multiply_add(left, right, total.get())
+                total.set(k.in_order(added) if _is_neon(k, self.tile.lanes) else added)
+
+
+def _is_neon(k: Function, lanes: int) -> bool:
+    return k.target.is_arm64 and lanes == 4
+
+
+def in_first_lane(word: Val) -> Val:
+    """A NEON vector that starts with a word which was just loaded.
+
+    Arm's multiplications can take one lane of a register, but LLVM would load the word into all four. That load has no
+    offset in its address, and on many cores it takes a turn in the multipliers.
+    """
+    vector = word.ty.times(4)
+    return word.k.in_order(word.k.op(vector, f"insertelement {vector} poison, {word}, i32 0"))
 
 
 def widest(target: Target) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netkiln import ir
-from netkiln.backends.cpu.micro.floats import FLOATS, Bf16Pairs
+from netkiln.backends.cpu.micro.floats import FLOATS
 from netkiln.backends.cpu.micro.tile import Tile, pad_depth
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import costs
@@ -135,7 +135,7 @@ class _Layer:
 
     def by_winograd(self, forced: bool) -> _Choice:
         op, speed = self.op, self.micro.group
-        if not forced and self.settings.precision == "bf16" and not isinstance(self.micro, Bf16Pairs):
+        if not forced and self.settings.precision == "bf16" and self.micro.left != ir.BF16:
             return _UNSUITED  # its weights would be larger than float32's, where the point is to halve them
         share = winograd.share_of_time(op, self.x.moveaxis(1, -1), self.w, self.target, speed, forced)
         if share is None:

@@ -36,7 +36,7 @@ def claim_matmul(
 ) -> Value | None:
     if b.rank < 2 or a.rank < 2 or (b.rank > 2 and a.shape[:-2] != b.shape[:-2]):
         return None
-    tile = for_bytes(target).best_tile(target, b.shape[-1])
+    tile = for_bytes(target, a.dtype).best_tile(target, b.shape[-1])
     (a, a_zero), (b, b_zero) = _recoded(a, a_zero, tile.micro.left), _recoded(b, b_zero, ir.I8)
     panels = Weights.of(b.reshape(dims.product(b.shape[:-2]), 1, *b.shape[-2:]), tile)
     y = multiply(a, panels, b.rank - 2, target).reshape(*a.shape[:-1], b.shape[-1])
@@ -60,7 +60,7 @@ def claim_conv(
         if (sums := channelwise("weigh", op, x, sizes[2:], fill, target, weights)) is not None:
             centred: Value = sums - fill.astype(ir.F32) * weights.sum(0)
             return centred.astype(ir.I32).moveaxis(-1, 1)
-    micro, columns = for_bytes(target), outputs // op.groups
+    micro, columns = for_bytes(target, x.dtype), outputs // op.groups
     (x, x_zero), (w, w_zero) = _recoded(x, x_zero, micro.left), _recoded(w, w_zero, ir.I8)
     x_zero, w_zero = x_zero.reshape(), w_zero.reshape(-1)
     fill = x_zero.astype(micro.left)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from netkiln import ir
-from netkiln.backends.cpu.micro.floats import FLOATS, Floats, bf16_pairs
+from netkiln.backends.cpu.micro.floats import FLOATS, Floats, for_bf16
 from netkiln.backends.cpu.micro.tile import Microkernel, pad_depth
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates.product.blocks import block_operands, blocks_of
@@ -27,7 +27,7 @@ def microkernel_for(weights: Value, settings: Settings) -> Microkernel:
     if not weights.is_constant:
         return FLOATS
     if settings.precision == "bf16":
-        return bf16_pairs() if settings.target.has_fast_bf16 else Floats(stored=ir.BF16)
+        return for_bf16(settings.target) if settings.target.has_fast_bf16 else Floats(stored=ir.BF16)
     if dims.high(weights.size) < _WORTH_HALVING:
         return FLOATS
     while weights.node is not None and isinstance(weights.op, (*VIEWS, ir.Cast)) and weights.dtype == ir.F32:

@@ -17,7 +17,7 @@ from netkiln.ir.dtypes import bit_width, limits
 def pack_for_rounded_rows(w: Compressed, block: int, target: Target) -> Weights | None:
     """The panels, if the target has a quick way to multiply these weights by rows that are rounded in such blocks."""
     (_, taps, depth, columns), bits = map(int, w.codes.shape), bit_width(w.codes.dtype)
-    exact = exact_for(bits, target)
+    exact = exact_for(bits, block, target)
     is_known = w.scales.is_constant and w.offsets.is_constant and w.palette is None
     if exact is None or not is_known or taps > 1 or not block or block % (32 // bits):
         return None
