@@ -1,6 +1,7 @@
-"""Rules that merge and cancel reshapes, transposes and broadcasts."""
+"""Rules that merge and cancel reshapes, transposes, broadcasts and other moves."""
 
-from netkiln.ir import Broadcast, Reshape, Shape, Transpose, Value, dims
+from netkiln.ir import Broadcast, Concat, Iota, Reshape, Shape, Transpose, Value, dims
+from netkiln.ops.indexing import ScatterND
 from netkiln.ops.shapes import Tile
 from netkiln.rewrite.engine import rule
 from netkiln.rewrite.patterns import both
@@ -59,3 +60,34 @@ def reshape_for_transposed_ones(x: Value, transpose: Transpose, matched: Value) 
 def broadcast_for_tile(x: Value, tile: Tile, matched: Value) -> Value | None:
     only_ones = all(1 in pair for pair in zip(x.shape, tile.repeats, strict=True))
     return x.broadcast_to(matched.shape) if only_ones else None
+
+
+def _counts_along(indices: Value, axis: int) -> bool:
+    """Whether each element is its own index on the axis."""
+    shape = indices.shape
+    while indices.node is not None and isinstance(indices.op, Reshape) and indices.shape[-1:] == (1,):
+        source = indices.node.operands[0]
+        if source.shape != indices.shape[:-1] or source.rank <= axis:
+            break
+        indices, shape = source, source.shape
+    while indices.node is not None and isinstance(indices.op, Broadcast):
+        indices = indices.node.operands[0]
+    aligned = (1,) * (len(shape) - indices.rank) + indices.shape
+    if aligned[axis] != shape[axis] or indices.size != shape[axis]:
+        return False
+    while indices.node is not None and isinstance(indices.op, Reshape):
+        indices = indices.node.operands[0]
+    known = indices.known_dims()
+    return isinstance(indices.op, Iota) if known is None else known == list(range(len(known)))
+
+
+@rule(lambda x, indices, updates, scatter: scatter(x, indices, updates))
+def replace_by_scatter(x: Value, indices: Value, updates: Value, scatter: ScatterND) -> Value | None:
+    """PyTorch spells `x[:, :n] = updates` as a scatter, also where that is all of x, as it is in attention's masks."""
+    if scatter.combiner != "set" or indices.node is None or not isinstance(indices.op, Concat):
+        return None
+    parts = indices.node.operands
+    if updates.shape != x.shape or any(part.shape != (*x.shape[: len(parts)], 1) for part in parts):
+        return None
+    is_by_axis = indices.shape[-1] == len(parts) <= x.rank
+    return updates if is_by_axis and all(_counts_along(part, axis) for axis, part in enumerate(parts)) else None

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from netkiln.backends.cpu.llvm.emit import Function, Module
 from netkiln.backends.cpu.llvm.values import ADDRESS, I32, I64
 from netkiln.backends.cpu.target import Target
-from netkiln.backends.cpu.templates.attention.code import emit_attention
-from netkiln.backends.cpu.templates.attention.plan import TiledAttention
+from netkiln.backends.cpu.templates.attention.code import emit_attention, emit_partial_attention
+from netkiln.backends.cpu.templates.attention.plan import PartialAttention, TiledAttention
 from netkiln.backends.cpu.templates.calls import Entry, Routine
 from netkiln.backends.cpu.templates.chain import emit_chain
 from netkiln.backends.cpu.templates.channelwise.code import emit_channelwise
@@ -70,6 +70,7 @@ _GENERATORS: dict[type, Callable[..., None]] = {
     RowSoftmax: emit_softmax,
     Channelwise: emit_channelwise,
     TiledAttention: emit_attention,
+    PartialAttention: emit_partial_attention,
     TreeWalk: emit_tree_walk,
 }
 

@@ -1,155 +1,202 @@
 """Attention for so few queries that they would leave most lanes idle, as in generating a token.
 
-Vectors run along the head for the two products, and along the keys for the softmax. Each block of keys and values comes
-from memory once, and stays in cache while the queries take turns.
+Vectors run along the head for the two products, and along the keys for the softmax. Each chunk of keys gives each query
+a *partial*: its weighted values, its greatest score and its sum of weights. A last step joins a query's partials.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable, Sequence
 
-from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
-from netkiln.backends.cpu.llvm.values import F32, I32, I64, Int, Val, fma, least, select
-from netkiln.backends.cpu.templates.attention.head import Head, prefetch
-from netkiln.backends.cpu.templates.attention.plan import KEY_BLOCK, TiledAttention
-from netkiln.backends.cpu.templates.expressions import Evaluator, folded
+from netkiln.backends.cpu.llvm.emit import Variable
+from netkiln.backends.cpu.llvm.spans import Span
+from netkiln.backends.cpu.llvm.values import F32, LINE, Int, Ptr, Val, fma, least, most, select
+from netkiln.backends.cpu.templates.attention.head import Head, Matrix, prefetch
+from netkiln.backends.cpu.templates.attention.masking import LanesOfKeys
+from netkiln.backends.cpu.templates.attention.plan import KEY_CHUNK, MOST_TOGETHER, TiledAttention, padded
+from netkiln.backends.cpu.templates.expressions import folded
 from netkiln.backends.cpu.templates.softmax.code import greater
 
-_SUMS_TOGETHER = 8
-_KEYS_AHEAD = 16
+_KEYS_TOGETHER = 4
+_MOST_SUMS_OF_A_QUERY = 8
+_PEAK, _WEIGHT = 0, 1
+"""Their places in a partial, after its values."""
 
 
-def _totals_of(vectors: list[Val]) -> Val:
-    """The vector whose lanes are the sums of these."""
-    lanes = len(vectors)
-    evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-    while len(vectors) > 1:
-        vectors = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-    return vectors[0]
+def needed_keys(head: Head) -> Span:
+    """The keys outside this span have no weight for any query of the head."""
+    k = head.k
+    start, stop = k.var(head.key_count), k.var(0)
+    with k.loop(head.query_count) as query:
+        own = LanesOfKeys(head, query).needed_keys()
+        start.set(least(start.get(), own.start))
+        stop.set(most(stop.get(), own.stop))
+    return Span(start.get(), stop.get())
 
 
-class FewQueries(Head):
-    """All the queries of one key head."""
+def _four_totals(vectors: Sequence[Val]) -> Val:
+    """The sums of four vectors. Neighbours are added within each four lanes first, where shuffles are cheap."""
+    lanes = vectors[0].ty.lanes
+    evens = [start + at for start in range(0, lanes, 4) for at in (0, 2, lanes, lanes + 2)]
+    odds = [at + 1 for at in evens]
 
-    def __init__(self, e: Evaluator, p: TiledAttention, batch: Int, head: Int) -> None:
-        super().__init__(e, p, batch, head)
-        self.lanes = lanes = e.k.target.lanes
-        self.padded_head, self.padded_value = (size + -size % lanes for size in (p.head_size, p.value_size))
-        self.scores = e.scratch.of(F32)
-        self.queries = self.scores + KEY_BLOCK
-        self.results = self.queries + p.few * self.padded_head
-        self.peaks, self.weights = e.k.stack(F32, p.few), e.k.stack(F32, p.few)
-        self.query: Int = 0
-        """The one whose turn it is."""
+    def add_neighbours(a: Val, b: Val) -> Val:
+        return a.shuffle(evens, b) + a.shuffle(odds, b)
 
-    def run(self) -> None:
-        k, keys = self.k, self.e.dim(self.p.keys)
-        with k.loop(self.count) as self.query:
-            self._begin()
-        with k.loop(0, keys, KEY_BLOCK) as first, k.loop(self.count) as self.query:
-            count = least(keys - first, KEY_BLOCK)
-            decay = self._soften(count, self._score(first, count))
-            self._weigh(first, count, decay)
-        with k.loop(self.count) as self.query:
-            self._finish()
+    return folded(add_neighbours(add_neighbours(*vectors[:2]), add_neighbours(*vectors[2:])), 4, operator.add)
 
-    def _mask(self, size: int, start: Int) -> Val | None:
-        """The lanes from `start` that lie within a row."""
-        return self.k.first_lanes(size - start, self.lanes) if size % self.lanes else None
 
-    def _begin(self) -> None:
-        k, p, lanes = self.k, self.p, self.lanes
-        q, (head_stride, query_stride, _) = self._operand(0)
-        head, position = self._place(self.query)
-        row = q + (head * head_stride + position * query_stride)
-        with k.loop(0, p.head_size, lanes) as at:
-            scaled = (row + at).load(lanes, self._mask(p.head_size, at)) * p.op.scale
-            (self.queries + (self.query * self.padded_head + at)).store(scaled)
-        with k.loop(0, p.value_size, lanes) as at:
-            (self.results + (self.query * self.padded_value + at)).store(k.const(0, F32.times(lanes)))
-        self.peaks[self.query], self.weights[self.query] = -math.inf, 0
+class FewQueries:
+    """Computes partials. The queries go in *groups*, whose sums fill the registers and share each load of a key."""
 
-    def _mask_entries(self, slot: int, key: Val, dtype: ir.DType) -> Val:
-        mask, (key_stride, query_stride) = self._operand(slot, dtype)
-        row = mask + self.query * query_stride
-        if self.p.views[slot].strides[-2] == 1:
-            first = key.lane(0)
-            return (row + first).load(self.lanes, self.k.first_lanes(self.e.dim(self.p.keys) - first, self.lanes))
-        return (row + key * key_stride).load()
+    def __init__(self, head: Head) -> None:
+        self.head, self.k, self.p, self.lanes = head, head.k, head.p, head.k.target.lanes
+        sharing, largest = head.p.sharing, MOST_TOGETHER if head.k.target.registers >= 32 else MOST_TOGETHER // 2
+        self.group_size = math.ceil(sharing / math.ceil(sharing / largest)) if isinstance(sharing, int) else 1
+        self.scores = Matrix(head.e.scratch.of(F32), KEY_CHUNK)
+        self.queries = Matrix(self.scores.row(self.group_size), padded(self.p.head_size))
+        self.spare_partials = Matrix(self.queries.row(self.group_size), self.p.partial_size)
+        """Room in scratch for those of one group."""
 
-    def _score(self, first: Val, count: Int) -> Val:
-        """Fill the block's scores, with -inf past its end, and give the greatest."""
-        k, p, lanes = self.k, self.p, self.lanes
-        keys, (key_stride, _) = self._operand(1)
-        values, (value_stride, _) = self._operand(2)
-        query, last = self.queries + self.query * self.padded_head, first + count - 1
-        position = None if p.causal_offset is None else k.int(self._place(self.query)[1]).to(I32)
-        peak = k.var(k.const(-math.inf, F32.times(lanes)))
-        with k.loop(first, first + count, lanes) as key:
-            with k.when(k.int(self.query) == 0), k.loop(key, key + lanes) as own:
-                prefetch(keys + (own + _KEYS_AHEAD) * key_stride, p.head_size)
-                prefetch(values + own * value_stride, p.value_size)
-            rows = [keys + least(key + lane, last) * key_stride for lane in range(lanes)]
-            sums = [k.var(k.const(0, F32.times(lanes))) for _ in rows]
-            with k.loop(0, p.head_size, lanes) as at:
-                factor, mask = (query + at).load(lanes), self._mask(p.head_size, at)
-                for row, total in zip(rows, sums, strict=True):
-                    total.set(fma((row + at).load(lanes, mask), factor, total.get()))
-            numbers = k.vector(range(lanes), I64) + key
-            score = self._masked(_totals_of([total.get() for total in sums]), k.int(least(numbers, last)), position)
-            score = select(numbers <= last, score, -math.inf)
-            (self.scores + (key - first)).store(score)
-            peak.set(greater(peak.get(), score))
-        return folded(peak.get(), 1, greater)
+    def attend(self, first_query: Val, keys: Span, partials: Matrix, next_keys: Matrix | None = None) -> None:
+        """Fills the partials of one group, for at most a chunk of keys. `next_keys` will be needed after those."""
+        k = self.k
+        members = least(self.head.query_count - first_query, self.group_size)
+        with k.loop(self.group_size) as member:  # a spare member repeats the last query
+            self._scale(first_query + least(member, members - 1), self.queries.row(member))
+        self._score(keys)
+        with k.loop(members) as member:
+            self._soften(first_query + member, keys, self.scores.row(member), partials.row(member))
+        self._weigh(keys, members, partials, next_keys)
 
-    def _soften(self, count: Int, block_peak: Val) -> Val:
-        """Turn the scores into weights, and give the factor for what earlier blocks gave."""
-        k, lanes, old = self.k, self.lanes, self.peaks[self.query]
-        self.peaks[self.query] = peak = greater(old, block_peak)
-        # While every key is masked the weights are all 0, not NaN: a later block may hold a real one.
+    def skip(self, partial: Ptr) -> None:
+        """Says that no key of a chunk has any weight."""
+        facts = partial + padded(self.p.value_size)
+        facts[_PEAK], facts[_WEIGHT] = -math.inf, 0
+
+    def _zeros(self, count: int) -> list[list[Variable]]:
+        """So many sums for each member of the group."""
+        zero = self.k.const(0, F32.times(self.lanes))
+        return [[self.k.var(zero) for _ in range(count)] for _ in range(self.group_size)]
+
+    def _scale(self, query: Int, scaled: Ptr) -> None:
+        size, row = self.p.head_size, self.head.queries().row(query)
+        with self.k.loop(0, size, self.lanes) as at:
+            (scaled + at).store((row + at).load(self.lanes, self.head.lanes_within(size, at)) * self.p.op.scale)
+
+    def _score(self, keys: Span) -> None:
+        k, head, size = self.k, self.head, self.p.head_size
+        all_keys, values = head.keys(), head.values()
+        with k.loop(keys.start, keys.stop, _KEYS_TOGETHER) as first:
+            rows = [all_keys.row(least(first + nth, keys.stop - 1)) for nth in range(_KEYS_TOGETHER)]
+            sums = self._zeros(_KEYS_TOGETHER)
+            for nth in range(_KEYS_TOGETHER):  # the values come from memory while the keys are multiplied
+                prefetch(values.row(first + nth), self.p.value_size)
+
+            def add_products(at: Int) -> None:
+                factors = [(self.queries.row(member) + at).load(self.lanes) for member in range(self.group_size)]
+                for nth, row in enumerate(rows):
+                    part = head.load(row, size, at)
+                    for factor, totals in zip(factors, sums, strict=True):
+                        totals[nth].set(fma(part, factor, totals[nth].get()))
+
+            self._for_each_vector(size, add_products)
+            for member, totals in enumerate(sums):
+                (self.scores.row(member) + (first - keys.start)).store(_four_totals([x.get() for x in totals]))
+
+    def _for_each_vector(self, size: int, body: Callable[[Int], None]) -> None:
+        whole = size - size % self.lanes
+        with self.k.loop(0, whole, self.lanes) as at:
+            body(at)
+        if whole < size:
+            body(whole)
+
+    def _soften(self, query: Int, keys: Span, scores: Ptr, partial: Ptr) -> None:
+        """Turns one query's scores into weights."""
+        k, lanes, masking = self.k, self.lanes, LanesOfKeys(self.head, query)
+        peaks = k.var(k.const(-math.inf, F32.times(lanes)))
+        with k.loop(0, keys.size, lanes) as at:
+            score = masking.apply((scores + at).load(lanes), keys.start + at)
+            score = select(k.first_lanes(keys.size - at, lanes), score, -math.inf)
+            (scores + at).store(score)
+            peaks.set(greater(peaks.get(), score))
+        peak = folded(peaks.get(), 1, greater)
+        # If every key is masked the weights are all 0, not NaN: another chunk may hold a real one.
         shift = select(peak == -math.inf, 0.0, peak)
-        added = k.var(k.const(0, F32.times(lanes)))
-        with k.loop(0, count, lanes) as key:
-            (self.scores + key).store(weight := scalar.exp_nonpositive((self.scores + key).load(lanes) - shift))
-            added.set(added.get() + weight)
-        decay = scalar.exp_nonpositive((old - shift).splat(lanes)).lane(0)
-        self.weights[self.query] = fma(self.weights[self.query], decay, folded(added.get(), 1, operator.add))
-        return decay
+        weights = k.var(k.const(0, F32.times(lanes)))
+        with k.loop(0, keys.size, lanes) as at:
+            (scores + at).store(weight := scalar.exp_nonpositive((scores + at).load(lanes) - shift))
+            weights.set(weights.get() + weight)
+        facts = partial + padded(self.p.value_size)
+        facts[_PEAK], facts[_WEIGHT] = peak, folded(weights.get(), 1, operator.add)
 
-    def _weigh(self, first: Val, count: Int, decay: Val) -> None:
-        k, size, lanes = self.k, self.p.value_size, self.lanes
-        values, (stride, _) = self._operand(2)
-        results = self.results + self.query * self.padded_value
-        for start in range(0, size, _SUMS_TOGETHER * lanes):
-            sums = {at: k.var(k.const(0, F32.times(lanes))) for at in range(start, size, lanes)[:_SUMS_TOGETHER]}
-            with k.loop(count) as key:
-                row, weight = values + (first + key) * stride, self.scores[key]
-                for at, total in sums.items():
-                    mask = self._mask(size, at) if at + lanes > size else None
-                    total.set(fma((row + at).load(lanes, mask), weight, total.get()))
-            for at, total in sums.items():
-                (results + at).store(fma((results + at).load(lanes), decay, total.get()))
+    def _weigh(self, keys: Span, members: Int, partials: Matrix, next_keys: Matrix | None) -> None:
+        k, head, size, values = self.k, self.head, self.p.value_size, self.head.values()
+        # Beside the sums, the registers hold each member's weight and one vector of the value.
+        room = (k.target.registers - 1) // self.group_size - 1
+        starts = range(0, size, self.lanes)
+        passes = math.ceil(len(starts) / min(room, _MOST_SUMS_OF_A_QUERY))
+        vectors_in_pass = math.ceil(len(starts) / passes)
+        # Spare members repeat the last, so they may store their equal sums over its own.
+        places = [least(member, members - 1) for member in range(self.group_size)]
+        weight_rows = [self.scores.row(place) for place in places]
+        for number in range(passes):
+            own_starts = starts[number * vectors_in_pass :][:vectors_in_pass]
+            sums = self._zeros(len(own_starts))
+            with k.loop(keys.size) as key:
+                row = values.row(keys.start + key)
+                if next_keys is not None:
+                    self._fetch_share(next_keys.row(key), number, passes)
+                weights = [own[key].splat(self.lanes) for own in weight_rows]
+                for nth, at in enumerate(own_starts):
+                    part = head.load(row, size, at)
+                    for weight, totals in zip(weights, sums, strict=True):
+                        totals[nth].set(fma(part, weight, totals[nth].get()))
+            for place, totals in zip(places, sums, strict=True):
+                for at, total in zip(own_starts, totals, strict=True):
+                    (partials.row(place) + at).store(total.get())
 
-    def _finish(self) -> None:
-        k, p, lanes, weight = self.k, self.p, self.lanes, self.weights[self.query]
-        start, head_stride, query_stride = self._result()
-        head, position = self._place(self.query)
-        row = start + (head * head_stride + position * query_stride)
-        is_real = weight > 0 if p.op.masked_rows == "zero" else k.int(self.e.dim(p.keys)) > 0
-        with k.loop(0, p.value_size, lanes) as at:
-            mask = self._mask(p.value_size, at)
-            total = k.var((self.results + (self.query * self.padded_value + at)).load(lanes))
-            if p.op.masked_rows == "zero":
-                with k.when(weight != weight):
-                    total.set(self._times_zero(at, mask))
-            (row + at).store(total.get() * select(is_real, 1.0 / weight, 0.0), mask)
+    def _fetch_share(self, key: Ptr, number: int, count: int) -> None:
+        """Fetches one of so many parts of a key, so that the stream from memory never pauses."""
+        lines = range(0, self.p.head_size, LINE // self.p.key_dtype.itemsize)
+        for at in lines[number * len(lines) // count : (number + 1) * len(lines) // count]:
+            (key + at).prefetch(2)
 
-    def _times_zero(self, at: Val, mask: Val | None) -> Val:
-        """What weights of 0 would give: 0, or NaN where a value is not finite."""
-        k, (values, (stride, _)) = self.k, self._operand(2)
-        total = k.var(k.const(0, F32.times(self.lanes)))
-        with k.loop(self.e.dim(self.p.keys)) as key:
-            total.set(total.get() + (values + (key * stride + at)).load(self.lanes, mask) * 0.0)
-        return total.get()
+
+def join_partials(head: Head, p: TiledAttention, query: Int, partials: Matrix, count: Int) -> None:
+    """Gives one query its result."""
+    k, lanes, size = head.k, head.k.target.lanes, p.value_size
+    facts = Matrix(partials.start + padded(size), partials.stride)
+    peak = k.var(k.const(-math.inf, F32))
+    with k.loop(count) as chunk:
+        peak.set(greater(peak.get(), facts.row(chunk)[_PEAK]))
+
+    starts = range(0, size, lanes)
+    weight, sums = k.var(k.const(0, F32)), [k.var(k.const(0, F32.times(lanes))) for _ in starts]
+    with k.loop(count) as chunk, k.when(facts.row(chunk)[_WEIGHT] != 0):
+        factor = scalar.exp_nonpositive((facts.row(chunk)[_PEAK] - peak.get()).splat(lanes))
+        weight.set(fma(facts.row(chunk)[_WEIGHT], factor.lane(0), weight.get()))
+        for at, total in zip(starts, sums, strict=True):
+            total.set(fma((partials.row(chunk) + at).load(lanes), factor, total.get()))
+
+    row, zeroes_rows = head.results(p).row(query), p.op.masked_rows == "zero"
+    is_real = weight.get() > 0 if zeroes_rows else k.int(head.key_count) > 0
+    factor = select(is_real, 1.0 / weight.get(), 0.0)
+    for at, total in zip(starts, sums, strict=True):
+        (row + at).store(total.get() * factor, head.lanes_within(size, at))
+    if zeroes_rows:
+        with k.when(weight.get() != weight.get()):
+            _store_times_zero(head, row)
+
+
+def _store_times_zero(head: Head, row: Ptr) -> None:
+    """Stores what weights of 0 would give: 0, or NaN where a value is not finite."""
+    k, lanes, size = head.k, head.k.target.lanes, head.p.value_size
+    with k.loop(0, size, lanes) as at:
+        total = k.var(k.const(0, F32.times(lanes)))
+        with k.loop(head.key_count) as key:
+            total.set(total.get() + head.load(head.values().row(key), size, at) * 0.0)
+        (row + at).store(total.get(), head.lanes_within(size, at))

@@ -1,62 +1,94 @@
-"""What both forms of attention share: where one key head's operands lie, and how its scores are masked."""
+"""Where the operands and the result of one key head lie."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.spans import digits
-from netkiln.backends.cpu.llvm.values import F32, I32, LINE, U8, Int, Ptr, Val, least, most, select
-from netkiln.backends.cpu.templates.attention.plan import TiledAttention
+from netkiln.backends.cpu.llvm.values import F32, LINE, U8, Int, Ptr, Val
+from netkiln.backends.cpu.templates.attention.plan import AttentionTemplate, Role, TiledAttention
 from netkiln.backends.cpu.templates.expressions import Evaluator
 
 
+class Matrix(NamedTuple):
+    """Keys or values, one to a row."""
+
+    start: Ptr
+    stride: Int
+
+    def row(self, number: Int) -> Ptr:
+        return self.start + number * self.stride
+
+
+class QueryRows(NamedTuple):
+    """The queries of one key head, or their results."""
+
+    start: Ptr
+    head_stride: Int
+    position_stride: Int
+    sharing: Int
+
+    def row(self, query: Int) -> Ptr:
+        position, head = digits(query, [0, self.sharing])
+        return self.start + (head * self.head_stride + position * self.position_stride)
+
+
 class Head:
-    def __init__(self, e: Evaluator, p: TiledAttention, batch: Int, head: Int) -> None:
-        self.e, self.k, self.p, self.batch, self.head = e, e.k, p, batch, head
-        self.count = e.dim(p.sharing * p.queries)
+    def __init__(self, e: Evaluator, p: AttentionTemplate, batch: Int, number: Int) -> None:
+        self.e, self.k, self.p, self.batch, self.number = e, e.k, p, batch, number
+        self.query_count, self.key_count = e.dim(p.queries), e.dim(p.keys)
+        # Dividing by a number that is compiled in is much quicker.
+        self.sharing = p.sharing if isinstance(p.sharing, int) else e.dim(p.sharing)
 
-    def _operand(self, slot: int, dtype: ir.DType = ir.F32) -> tuple[Ptr, list[Int]]:
+    def operand(self, role: Role) -> tuple[Ptr, Sequence[Int]]:
         """Where this head's part of an input starts, and the strides of its other axes."""
+        slot = self.p.roles.index(role)
         offset, strides = self.p.views[slot]
-        batch, head, *rest = map(self.e.dim, strides)
-        start = self.e.buffer(slot, scalar.storage_type(dtype)) + self.e.dim(offset)
-        return start + (self.batch * batch + self.head * head), rest
+        batch_stride, head_stride, *rest = map(self.e.dim, strides)
+        start = self.e.buffer(slot, scalar.storage_type(self.p.element_types[slot])) + self.e.dim(offset)
+        return start + (self.batch * batch_stride + self.number * head_stride), rest
 
-    def _place(self, number: Int) -> Sequence[Int]:
-        """A query's head among those that share keys, and its position."""
-        return (0, number) if self.p.sharing == 1 else digits(number, [0, self.e.dim(self.p.queries)])
+    def queries(self) -> QueryRows:
+        start, (head_stride, position_stride, _) = self.operand("queries")
+        return QueryRows(start, head_stride, position_stride, self.sharing)
 
-    def _result(self) -> tuple[Ptr, Int, Int]:
-        """Where this head's part of the result starts, and the strides of the sharing heads and of the positions."""
+    def keys(self) -> Matrix:
+        start, (stride, _) = self.operand("keys")
+        return Matrix(start, stride)
+
+    def values(self) -> Matrix:
+        start, (stride, _) = self.operand("values")
+        return Matrix(start, stride)
+
+    def results(self, p: TiledAttention) -> QueryRows:
+        e, heads = self.e, p.key_heads * p.sharing
+        head_stride = e.dim(p.value_size * (p.positions if p.heads_first else 1))
+        position_stride = e.dim(p.value_size * (1 if p.heads_first else heads))
+        start = self.batch * e.dim(heads * p.positions * p.value_size) + self.number * self.sharing * head_stride
+        return QueryRows(
+            e.buffer(len(p.views) + p.has_partials, F32) + start, head_stride, position_stride, self.sharing
+        )
+
+    def partial(self, chunk: Int, query: Int) -> Ptr:
+        """What a chunk of keys gives a query. Both kernels have these in the slot after their common inputs."""
         e, p = self.e, self.p
-        heads = p.key_heads * p.sharing
-        head_stride = e.dim(p.value_size * (p.queries if p.heads_first else 1))
-        query_stride = e.dim(p.value_size * (1 if p.heads_first else heads))
-        start = self.batch * e.dim(heads * p.queries * p.value_size) + self.head * e.dim(p.sharing) * head_stride
-        return e.buffer(len(p.views), F32) + start, head_stride, query_stride
+        head = (self.batch * e.dim(p.chunks) + chunk) * e.dim(p.key_heads) + self.number
+        return e.buffer(len(p.views), F32) + (head * self.query_count + query) * p.partial_size
 
-    def _mask_entries(self, slot: int, key: Val, dtype: ir.DType) -> Val:
-        raise NotImplementedError
+    def lanes_within(self, size: int, start: Int) -> Val | None:
+        """The lanes from `start` that lie within a row, or None if all do."""
+        lanes = self.k.target.lanes
+        is_whole = size % lanes == 0 or (isinstance(start, int) and start + lanes <= size)
+        return None if is_whole else self.k.first_lanes(size - start, lanes)
 
-    def _masked(self, score: Val, key: Val, positions: Val | None) -> Val:
-        """Either the keys or the queries' positions lie along the lanes."""
-        p = self.p
-        if p.op.softcap:
-            score = scalar.apply_map(ir.Tanh(), [ir.F32], [score / p.op.softcap]) * p.op.softcap
-        if len(p.views) > 4:
-            score = select(self._mask_entries(4, key, ir.BOOL) != 0, score, 0.0)
-        if p.mask_dtype is not None:
-            entries = self._mask_entries(3, key, p.mask_dtype)
-            score = select(entries != 0, score, -math.inf) if p.mask_dtype == ir.BOOL else score + entries
-        if p.causal_offset is not None and positions is not None:
-            first_seeing = self.k.int(most(least(key - self.e.dim(p.causal_offset), 2**31 - 1), 0)).to(I32)
-            score = select(positions >= first_seeing, score, -math.inf)
-        return score
+    def load(self, row: Ptr, size: int, start: Int) -> Val:
+        """One vector of a key or a value, as float32, with zeros past its end."""
+        stored = (row + start).load(self.k.target.lanes, self.lanes_within(size, start))
+        return scalar.decode(stored, self.p.key_dtype)
 
 
 def prefetch(row: Ptr, size: int, write: bool = False) -> None:
-    for offset in range(0, 4 * size, LINE):
+    for offset in range(0, size * row.element.bits // 8, LINE):
         (row.of(U8) + offset).prefetch(2, write)

@@ -1,17 +1,24 @@
-"""Attention for many queries. Scratch holds transposed blocks, one query to a lane."""
+"""Attention for many queries. Scratch holds transposed blocks, one query to a lane.
+
+bundle    some tiles of one key head
+block     some keys and their values, which stay in cache while the tiles take turns
+tile      as many queries as the microkernel has columns; their scores for the block stay in L1
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.emit import Function
 from netkiln.backends.cpu.llvm.sharing import subroutine
+from netkiln.backends.cpu.llvm.spans import Span
 from netkiln.backends.cpu.llvm.values import (
     ADDRESS,
     F32,
-    I32,
     I64,
     U8,
     U32,
@@ -19,10 +26,10 @@ from netkiln.backends.cpu.llvm.values import (
     Ptr,
     Truth,
     Val,
-    by_register,
     fma,
-    joined,
     least,
+    most,
+    parts,
     quotient,
     select,
     transposed,
@@ -30,9 +37,11 @@ from netkiln.backends.cpu.llvm.values import (
 from netkiln.backends.cpu.micro.floats import FLOATS, bf16_pairs
 from netkiln.backends.cpu.micro.multiply import Panels, Rows, Sums, multiply_tile
 from netkiln.backends.cpu.micro.tile import MAX_ROWS
-from netkiln.backends.cpu.templates.attention.head import Head, prefetch
-from netkiln.backends.cpu.templates.attention.plan import KEY_BLOCK, TiledAttention
-from netkiln.backends.cpu.templates.expressions import Evaluator
+from netkiln.backends.cpu.templates.attention.head import Head, Matrix, QueryRows, prefetch
+from netkiln.backends.cpu.templates.attention.masking import LanesOfQueries
+from netkiln.backends.cpu.templates.attention.plan import KEY_BLOCK, TiledAttention, padded
+from netkiln.backends.cpu.templates.softmax.code import greater
+from netkiln.ir import dims
 
 
 @subroutine
@@ -52,130 +61,189 @@ def _transpose(k: Function, form: tuple[int, bool], table: Ptr, block: Ptr, widt
                 line.store(vector * scale)
 
 
-class ManyQueries(Head):
-    """Some vectors of queries of one key head. Its values span them all, which gives the CPU independent work."""
+class _Block(NamedTuple):
+    """Keys and values as the microkernel reads them. Row 0 is that of the key `first`."""
 
-    def __init__(self, e: Evaluator, p: TiledAttention, batch: Int, head: Int, first: Int, vectors: int) -> None:
-        super().__init__(e, p, batch, head)
-        self.first, self.tile = first, (bf16_pairs() if p.in_pairs else FLOATS).tile(e.k.target, vectors)
-        self.width = self.tile.columns
-        self.table = e.k.stack(I64, max(self.width, MAX_ROWS))
-        self.factors = e.k.stack(F32, self.width)
-        self.scores = e.scratch.of(F32)
-        self.queries = self.scores + KEY_BLOCK * p.width
-        self.results = self.queries + (p.head_size + self.tile.lanes) * p.width
-        self.peak, self.weight = (e.k.var(e.k.const(x, F32.times(self.width))) for x in (-math.inf, 0))
-        # Spare lanes repeat the last query.
-        self.numbers = least(
-            e.k.vector(range(self.width), I32) + e.k.int(first).to(I32), e.k.int(self.count - 1).to(I32)
-        )
+    first: Int
+    keys: Matrix
+    values: Matrix
 
-    def _find_rows(self, start: Ptr, head_stride: Int, query_stride: Int, size: int, write: bool) -> None:
-        with self.k.loop(self.width) as lane:
-            head, position = self._place(least(self.first + lane, self.count - 1))
-            row = start + (head * head_stride + position * query_stride)
-            self.table[lane] = row.address.to(I64)
-            prefetch(row, size, write)
+
+class Bundle:
+    def __init__(self, head: Head, p: TiledAttention, number: Int) -> None:
+        self.head, self.k, self.p = head, head.k, p
+        bundled = head.e.dim(p.bundled)
+        self.first_tile = number * bundled
+        self.tile_count = least(head.e.dim(p.tiles) - self.first_tile, bundled)
+        self.scores = head.e.scratch.of(F32)
+        self.tile_scratch = Matrix(self.scores + KEY_BLOCK * p.width, p.tile_floats)
+        self.needed = Matrix(self.k.stack(I64, 2 * dims.high(p.bundled)), 2)
+        """For each tile, the start and the stop of the keys that it needs."""
+
+    def _tile(self, member: Val) -> Iterator[_Tile]:
+        """Yields each width that the tile may have, while its code is written. A head's last may be narrower."""
+        k, p, lanes = self.k, self.p, self.k.target.lanes
+        first, count = (self.first_tile + member) * p.width, p.queries
+        widths = [min(count, p.width), count % p.width or p.width] if isinstance(count, int) else range(1, p.width + 1)
+        needed = parts(least(self.head.query_count - first, p.width), lanes)
+        for vectors in k.switch(k.int(needed), sorted({math.ceil(width / lanes) for width in widths})):
+            yield _Tile(self.head, p, first, vectors, self.scores, self.tile_scratch.row(member))
 
     def run(self, is_cold: Truth) -> None:
         """`is_cold` says that the keys and values may not be in cache."""
-        e, k, p = self.e, self.k, self.p
-        (q, (head_stride, query_stride, _)), (keys, (key_stride, _)) = self._operand(0), self._operand(1)
-        (values, (value_stride, _)), group = self._operand(2), self.tile.micro.group
-        self._find_rows(q, head_stride, query_stride, p.head_size, write=False)
-        self.factors.store(k.const(p.op.scale, F32.times(self.width)))
-        _transpose(k, (p.head_size, False), self.table, self.queries, self.width, self.factors)
-        head_steps = self._as_steps(self.queries, p.head_size)
-        with k.loop(p.value_size) as row:
-            (self.results + row * self.width).store(k.const(0, self.peak.ty))
-        positions = None if p.causal_offset is None else k.int(self._place(k.int(self.numbers).to(I64))[1]).to(I32)
-        with k.loop(0, e.dim(p.keys), KEY_BLOCK) as first:
-            count = least(e.dim(p.keys) - first, KEY_BLOCK)
-            own_keys, own_values = keys + first * key_stride, values + quotient(first, group) * value_stride
-            with k.loop(0, count, self.tile.rows) as key:
-                with k.when(is_cold), k.loop(key, key + self.tile.rows) as later:
-                    prefetch(own_keys + (later + 2 * self.tile.rows) * key_stride, p.head_size // group)
-                    prefetch(own_values + quotient(later, group) * value_stride, p.value_size)
-                self._multiply(own_keys, key, count, (key_stride, 1), head_steps, self.queries, self.scores)
-            self._soften(first, count, positions)
-            key_steps = self._as_steps(self.scores, count)
-            with k.loop(0, p.value_size, self.tile.rows) as row:
-                self._multiply(own_values, row, p.value_size, (1, value_stride), key_steps, self.scores, self.results)
-        self._finish()
+        k = self.k
+        start, stop = k.var(self.head.key_count), k.var(0)
+        with k.loop(self.tile_count) as member:
+            needed = self.needed.row(member)
+            for tile in self._tile(member):
+                needed[0], needed[1] = tile.begin()
+            start.set(least(start.get(), needed[0]))
+            stop.set(most(stop.get(), needed[1]))
 
-    def _as_steps(self, block: Ptr, rows: Int) -> Int:
-        """Makes a block of floats the microkernel's right operand, where it lies, and gives its number of steps."""
+        # Blocks start at fixed places, so that a tile's sums do not depend on the others in its bundle.
+        with k.loop(quotient(start.get(), KEY_BLOCK) * KEY_BLOCK, stop.get(), KEY_BLOCK) as first:
+            block = self._block(Span(first, least(first + KEY_BLOCK, stop.get())))
+            with k.loop(self.tile_count) as member:
+                needed = self.needed.row(member)
+                keys = Span(most(first, needed[0]), least(first + KEY_BLOCK, needed[1]))
+                with k.when(k.int(keys.size) > 0):
+                    for tile in self._tile(member):
+                        tile.attend(block, keys, (member == 0) & is_cold if self.p.key_dtype == ir.F32 else False)
+
+        with k.loop(self.tile_count) as member:
+            for tile in self._tile(member):
+                tile.finish()
+
+    def _block(self, span: Span) -> _Block:
+        """Float32 is read in place. The microkernel loads one element at a time, so float16 is widened first."""
+        k, p, head = self.k, self.p, self.head
+        if p.key_dtype == ir.F32:
+            return _Block(0, head.keys(), head.values())
+        keys = Matrix(self.tile_scratch.row(dims.high(p.bundled)), padded(p.head_size))
+        values = Matrix(keys.row(KEY_BLOCK), padded(p.value_size))
+        for source, widened, size in ((head.keys(), keys, p.head_size), (head.values(), values, p.value_size)):
+            with k.loop(span.size) as key:
+                row = source.row(span.start + key)
+                prefetch(row + KEY_BLOCK * source.stride, size)
+                for at in range(0, size, k.target.lanes):
+                    (widened.row(key) + at).store(head.load(row, size, at))
+        return _Block(span.start, keys, values)
+
+
+class _Tile:
+    """Some vectors of queries. Its values span them all, which gives the CPU independent work."""
+
+    def __init__(self, head: Head, p: TiledAttention, first: Int, vectors: int, scores: Ptr, scratch: Ptr) -> None:
+        self.head, self.k, self.p, self.first, self.scores = head, head.k, p, first, scores
+        self.shape = (bf16_pairs() if p.in_pairs else FLOATS).tile(head.k.target, vectors)
+        self.width, self.group = self.shape.columns, self.shape.micro.group
+        self.table = head.k.stack(I64, max(self.width, MAX_ROWS))
+        self.queries = scratch
+        self.results = self.queries + padded(p.head_size) * p.width
+        self.peaks = self.results + padded(p.value_size) * p.width
+        self.weights = self.peaks + p.width
+
+    def _filled(self, number: float) -> Val:
+        return self.k.const(number, F32.times(self.width))
+
+    def _move(self, rows: QueryRows, block: Ptr, size: int, factors: Val, outward: bool) -> None:
+        """Copies the queries in, or the results out. Spare lanes repeat the last query."""
+        k, stored_factors = self.k, self.k.stack(F32, self.width)
+        with k.loop(self.width) as lane:
+            row = rows.row(least(self.first + lane, self.head.query_count - 1))
+            self.table[lane] = row.address.to(I64)
+            prefetch(row, size, write=outward)
+        stored_factors.store(factors)
+        _transpose(k, (size, outward), self.table, block, self.width, stored_factors)
+
+    def begin(self) -> Span:
+        """Gives the keys that the tile needs."""
+        p = self.p
+        self._move(self.head.queries(), self.queries, p.head_size, self._filled(p.op.scale), outward=False)
+        self._pair_up(self.queries, p.head_size)
+        with self.k.loop(p.value_size) as row:
+            (self.results + row * self.width).store(self._filled(0))
+        self.peaks.store(self._filled(-math.inf))
+        self.weights.store(self._filled(0))
+        needed = LanesOfQueries(self.head, self.first, self.width).needed_keys()
+        return Span(needed.start & -self.group, needed.stop)  # a pair of values is never parted
+
+    def attend(self, block: _Block, span: Span, is_cold: Truth) -> None:
+        k, p, group, height = self.k, self.p, self.group, self.shape.rows
+        keys = block.keys._replace(start=block.keys.row(span.start - block.first))
+        values = block.values._replace(start=block.values.row(quotient(span.start - block.first, group)))
+        with k.loop(0, span.size, height) as key:
+            with k.when(is_cold), k.loop(key, key + height) as later:
+                prefetch(keys.row(later + 2 * height), p.head_size // group)
+                prefetch(values.row(quotient(later, group)), p.value_size)
+            self._multiply(keys.start, key, span.size, (keys.stride, 1), p.head_size, self.queries, self.scores)
+        self._soften(span)
+        self._pair_up(self.scores, span.size)
+        with k.loop(0, p.value_size, height) as row:
+            self._multiply(values.start, row, p.value_size, (1, values.stride), span.size, self.scores, self.results)
+
+    def _pair_up(self, block: Ptr, rows: Int) -> None:
+        """Makes a block of floats the microkernel's right operand, where it lies."""
         if not self.p.in_pairs:
-            return rows
-        k, steps = self.k, quotient(rows + 1, 2)
-        with k.loop(steps) as step:
+            return
+        with self.k.loop(quotient(rows + 1, 2)) as step:
             first, second = ((block + least(2 * step + nth, rows - 1) * self.width).load(self.width) for nth in (0, 1))
             low, high = (scalar.apply_map(ir.Cast(ir.BF16), [ir.F32], [x]).bits_as(U32) for x in (first, second))
             (block + step * self.width).of(U32).store(low >> 16 | select(2 * step + 1 < rows, high, 0))
-        return steps
 
     def _multiply(
         self, left: Ptr, row: Val, rows: Int, strides: tuple[Int, Int], depth: Int, right: Ptr, sums: Ptr
     ) -> None:
-        """One tile of left[rows, depth] times right[depth, width]. The results gain it; the scores become it."""
+        """Some rows of left[rows, depth] times right[depth, width]. The results gain it; the scores become it."""
         numbers = least(self.k.vector(range(MAX_ROWS), I64) + row, rows - 1)  # a spare row repeats the last
         self.table.store((left + numbers * strides[0]).address.to(I64))
-        own_rows = Rows(least(rows - row, self.tile.rows), self.table, 1, depth, step_bytes=strides[1] * 4)
+        steps = quotient(depth + self.group - 1, self.group)
+        own_rows = Rows(least(rows - row, self.shape.rows), self.table, 1, steps, step_bytes=strides[1] * 4)
         own_sums = Sums(sums + row * self.width, self.width, resumes=sums is self.results)
-        multiply_tile(self.k, self.tile, own_rows, Panels(right.of(U8)), own_sums)
+        multiply_tile(self.k, self.shape, own_rows, Panels(right.of(U8)), own_sums)
 
-    def _mask_entries(self, slot: int, key: Val, dtype: ir.DType) -> Val:
-        mask, (key_stride, query_stride) = self._operand(slot, dtype)
-        row = mask + key * key_stride
-        if self.p.views[slot].strides[-1] == 0:
-            return row.load()
-        k, lanes = self.k, self.tile.lanes
-        if self.p.views[slot].strides[-1] != 1:
-            return by_register(lambda at: (row + at.to(I64) * query_stride).load(), lanes, k.int(self.numbers))
-        *whole, last = (self.first + at for at in range(0, self.width, lanes))
-        live = k.first_lanes(self.count - last, lanes)
-        remainder = select(live, (row + last).load(lanes, live), row[self.count - 1])
-        return joined([*((row + at).load(lanes) for at in whole), remainder])
+    def _soften(self, keys: Span) -> None:
+        """Turns a block of scores into weights, and rescales what earlier blocks gave."""
+        k, width, masking = self.k, self.width, LanesOfQueries(self.head, self.first, self.width)
+        old_peak = self.peaks.load(width)
+        peak = k.var(old_peak)
+        for is_within_limits in k.either(masking.is_within_limits(keys) if masking.has_limits else True):
+            with k.loop(keys.size) as key:
+                place = self.scores + key * width
+                score = masking.apply(loaded := place.load(width), keys.start + key, is_within_limits)
+                if score is not loaded:
+                    place.store(score)
+                peak.set(greater(peak.get(), score))
+        self.peaks.store(peak.get())
 
-    def _soften(self, first_key: Val, count: Int, positions: Val | None) -> None:
-        """Turn a block of scores into weights, and rescale what earlier blocks gave."""
-        k, peak, old = self.k, self.peak, self.peak.get()
-        with k.loop(count) as key:
-            place = self.scores + key * self.width
-            score = self._masked(loaded := place.load(self.width), first_key + key, positions)
-            if score is not loaded:
-                place.store(score)
-            peak.set(select(peak.get() > score, peak.get(), score))
         # While every key is masked the weights are all 0, not NaN: a later block may hold a real one.
         shift = select(peak.get() == -math.inf, 0.0, peak.get())
-        decay, added = scalar.exp_nonpositive(old - shift), k.var(k.const(0, old.ty))
-        with k.loop(count) as key:
-            place = self.scores + key * self.width
-            place.store(value := scalar.exp_nonpositive(place.load(self.width) - shift))
-            added.set(added.get() + value)
-        self.weight.set(fma(self.weight.get(), decay, added.get()))
-        with k.when((first_key > 0) & (decay != 1).any()), k.loop(self.p.value_size) as row:
-            place = self.results + row * self.width
-            place.store(place.load(self.width) * decay)
+        decay, added = scalar.exp_nonpositive(old_peak - shift), k.var(self._filled(0))
+        with k.loop(keys.size) as key:
+            place = self.scores + key * width
+            place.store(weight := scalar.exp_nonpositive(place.load(width) - shift))
+            added.set(added.get() + weight)
+        self.weights.store(fma(self.weights.load(width), decay, added.get()))
+        with k.when(((old_peak != -math.inf) & (decay != 1)).any()), k.loop(self.p.value_size) as row:
+            place = self.results + row * width
+            place.store(place.load(width) * decay)
 
     def _zero_weights(self, chosen: Val) -> None:
-        """Give some queries what weights of 0 would: 0, or NaN where a value is not finite."""
-        k, (values, (stride, _)) = self.k, self._operand(2)
+        """Gives some queries what weights of 0 would: 0, or NaN where a value is not finite."""
+        k, values = self.k, self.head.values()
         with k.when(chosen.any()), k.loop(self.p.value_size) as row:
             total, place = k.var(k.const(0, F32)), self.results + row * self.width
-            group = self.tile.micro.group
-            with k.loop(quotient(self.e.dim(self.p.keys) + group - 1, group)) as step:
-                word = values[step * stride + row]
+            with k.loop(quotient(self.head.key_count + self.group - 1, self.group)) as step:
+                word = scalar.decode(values.row(step)[row], self.p.key_dtype)
                 total.set(total.get() + word * 0.0)
                 if self.p.in_pairs:
                     total.set(total.get() + (word.bits_as(U32) << 16).bits_as(F32) * 0.0)
             place.store(select(chosen, total.get(), place.load(self.width)))
 
-    def _finish(self) -> None:
-        e, k, p, weight = self.e, self.k, self.p, self.weight.get()
-        is_real = weight > 0 if p.op.masked_rows == "zero" else (k.int(e.dim(p.keys)) > 0).splat(self.width)
+    def finish(self) -> None:
+        p, weight = self.p, self.weights.load(self.width)
+        is_real = weight > 0 if p.op.masked_rows == "zero" else (self.k.int(self.head.key_count) > 0).splat(self.width)
         if p.op.masked_rows == "zero":
             self._zero_weights(weight != weight)
-        self._find_rows(*self._result(), p.value_size, write=True)
-        self.factors.store(select(is_real, 1.0 / weight, 0.0))
-        _transpose(k, (p.value_size, True), self.table, self.results, self.width, self.factors)
+        factors = select(is_real, 1.0 / weight, 0.0)
+        self._move(self.head.results(p), self.results, p.value_size, factors, outward=True)
