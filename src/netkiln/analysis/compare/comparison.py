@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from netkiln import ir
 from netkiln.analysis.compare.alignment import align
+from netkiln.analysis.compare.layouts import with_channels_as_in
 from netkiln.analysis.compare.probing import label, probed, pruned, segment, unused_names
+from netkiln.analysis.compare.settling import settle
 from netkiln.analysis.compare.sides import Side
+from netkiln.analysis.compare.wiring import Wiring
 from netkiln.analysis.distance import distance
 from netkiln.analysis.names import shortened
 from netkiln.errors import InputError
@@ -21,6 +24,8 @@ from netkiln.ir import Array, Graph, Value
 
 _T = TypeVar("_T")
 _LONGEST_TITLE = 48
+_ITERATIONS = (3, 32)
+"""How many of a loop's are looked into: at first, and if the first difference then lies in the rest of a loop."""
 
 LAYER_HEADINGS = ("layer", "operator", ">SNR dB", ">cosine", ">worst", ">error", ">made", ">inherited")
 
@@ -46,14 +51,22 @@ class Layer:
     cosine: float
     worst: float
     """The greatest difference in one element."""
+    iteration: tuple[int, ...] = ()
+    """That of each loop round the layer, the outermost first."""
+    twin: str = ""
+    """The expected side's name for the layer."""
 
     @property
     def title(self) -> str:
-        return f'"{shortened(self.name, _LONGEST_TITLE)}" ({self.operator})'
+        return f'"{shortened(self.name, _LONGEST_TITLE)}" ({self.operator}){self._when}'
+
+    @property
+    def _when(self) -> str:
+        return f" in iteration {', '.join(map(str, self.iteration))}" if self.iteration else ""
 
     def cells(self) -> list[str]:
         errors = ("-" if x is None else f"{x:.1e}" for x in (self.worst, self.error, self.made, self.inherited))
-        return [self.name, self.operator, f"{self.snr:.1f}", f"{self.cosine:.6f}", *errors]
+        return [self.name, self.operator + self._when, f"{self.snr:.1f}", f"{self.cosine:.6f}", *errors]
 
 
 @dataclass
@@ -67,7 +80,12 @@ class Comparison:
     """In order, by the actual side's values."""
     pairs: dict[Value, Value]
     wanted: dict[Value, Array]
+    """In the actual side's layout."""
     got: dict[Value, Array]
+    twins: dict[Value, Array]
+    """The same as `wanted`, by the expected side's values and in its layout."""
+    moved: list[str]
+    """The outputs whose channels the two sides have in different places."""
 
     @property
     def first(self) -> Layer | None:
@@ -86,9 +104,12 @@ class Comparison:
     def verdict(self) -> str:
         worst, culprit = max(self.outputs.values(), default=0), self.culprit
         lines = [f"the outputs differ by {worst:.1e}; the tolerance is {self.tolerance:g}"]
+        lines += [f'the output "{name}" is compared with its channels moved' for name in self.moved]
         if first := self.first:
             made = "" if first.made is None else f", of which it makes {first.made:.1e}"
             lines.append(f"the first layer that differs is {first.title}, by {first.error:.1e}{made}")
+            if first.twin != first.name:
+                lines.append(f'the trusted model calls it "{first.twin}"')
         elif self.agrees:
             lines.append(f"all {len(self.layers)} layers that the two share agree")
         else:
@@ -98,9 +119,9 @@ class Comparison:
         return "\n".join(lines)
 
     def named(self, name: str) -> Layer:
-        for layer in reversed(self.layers.values()):
-            if layer.name == name:
-                return layer
+        found = [layer for layer in self.layers.values() if layer.name == name]
+        if found:  # a node's result is the last that is made for it, and of a loop's iterations the first serves
+            return [layer for layer in found if layer.iteration == found[0].iteration][-1]
         raise InputError(f'the two sides share no layer called "{name}"')
 
     def cut(self, layer: Layer) -> tuple[Graph, dict[str, Any], dict[str, Array]]:
@@ -109,26 +130,51 @@ class Comparison:
         # A model that is compared with itself is cut from the expected side, which may not have been rewritten.
         itself = self.expected.source is self.actual.source
         side, own = (self.expected, self.pairs) if itself else (self.actual, {y: y for y in self.pairs})
-        arrays = {own[y]: _typed(array, own[y]) for y, array in self.wanted.items() if array.shape == self.got[y].shape}
+        contents = self.twins if itself else self.wanted
+        fitting = [own[y] for y, array in self.wanted.items() if array.shape == self.got[y].shape]
+        arrays = {x: _typed(contents[x], x) for x in fitting}
         feeds = unused_names("input", segment(own[value], arrays)[1], side.graph.inputs)
         inputs = side.inputs | {feed: arrays[x] for x, feed in feeds.items()}
         graph = pruned(probed(side.graph, {"output": own[value]}, feeds), inputs)
-        return graph, {key: inputs[key] for key in graph.inputs if key in inputs}, {"output": self.wanted[value]}
+        return graph, {key: inputs[key] for key in graph.inputs if key in inputs}, {"output": contents[own[value]]}
 
 
 def compare(expected: Side, actual: Side, tolerance: float) -> Comparison:
     theirs, ours = expected.outputs(), actual.outputs()
-    outputs = {name: distance(got, want) for name, (got, want) in _paired(ours, theirs).items()}
+    outputs, moved = {}, []
+    for name, (got, want) in _paired(ours, theirs).items():
+        laid_out = with_channels_as_in(got.shape, want) if isinstance(got, np.ndarray) else want
+        outputs[name] = distance(got, laid_out)
+        moved += [name] * (laid_out is not want)
     outputs |= dict.fromkeys(theirs.keys() - ours.keys() if len(ours) < len(theirs) else (), math.inf)
+    if "onnxruntime" in (expected.way, actual.way):  # it cannot show a tensor from inside a body
+        return _compare_layers(expected, actual, tolerance, outputs, moved)
+    for count in _ITERATIONS:
+        result = _compare_layers(expected.opened(count), actual.opened(count), tolerance, outputs, moved)
+        first = next((y for y, layer in result.layers.items() if layer is result.first), None)
+        if first is None or not any(isinstance(node.op, ir.Loop) for node in segment(first, result.pairs)[0]):
+            break
+    return result
+
+
+def _compare_layers(
+    expected: Side, actual: Side, tolerance: float, outputs: dict[str, float], moved: list[str]
+) -> Comparison:
     ends = [_paired(getattr(actual.graph, end), getattr(expected.graph, end)) for end in ("inputs", "outputs")]
-    pairs = align(actual.watchable(), expected.watchable(), dict(pair for end in ends for pair in end.values()))
-    contents, got = expected.watch(dict.fromkeys(pairs.values()), {}), actual.watch(pairs, {})
-    wanted = {y: contents[twin] for y, twin in pairs.items()}
+    ours, theirs = (Wiring(side.watchable(), side.iterations) for side in (actual, expected))
+    matches = align(ours, theirs, dict(pair for end in ends for pair in end.values()))
+    contents = expected.watch(dict.fromkeys(y for match in matches for y in match.theirs), {})
+    got = actual.watch(dict.fromkeys(x for match in matches for x in match.ours), {})
+    twins = settle(matches, ours, got, contents, tolerance)
+    pairs, wanted = {y: twin.value for y, twin in twins.items()}, {y: twin.content for y, twin in twins.items()}
     alone: dict[Value, Array] = {}
     with suppress(InputError):  # sizes that depend on data may not suit the other side's tensors
         alone = actual.watch(pairs, {y: _typed(array, y) for y, array in wanted.items() if array.shape == got[y].shape})
-    layers = {y: _measure(label(y), _operator(y, pairs), wanted[y], got[y], alone.get(y)) for y in pairs}
-    return Comparison(expected, actual, tolerance, outputs, layers, pairs, wanted, got)
+    layers = {}
+    for y, twin in pairs.items():
+        layer = _measure(label(y), _operator(y, pairs), wanted[y], got[y], alone.get(y))
+        layers[y] = replace(layer, iteration=actual.iterations.get(y, ()), twin=label(twin))
+    return Comparison(expected, actual, tolerance, outputs, layers, pairs, wanted, got, contents, moved)
 
 
 def _paired(ours: Mapping[str, _T], theirs: Mapping[str, _T]) -> dict[str, tuple[_T, _T]]:

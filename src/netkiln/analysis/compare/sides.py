@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,9 @@ import numpy as np
 import onnx
 
 from netkiln import api, formats, ir, reference
+from netkiln.analysis.compare.layouts import with_channels_as_in
 from netkiln.analysis.compare.probing import activations, probed, unused_names
+from netkiln.analysis.compare.unrolling import unrolled
 from netkiln.analysis.race import run_lap
 from netkiln.errors import InputError, in_file
 from netkiln.formats.onnx.tensors import CODES
@@ -34,6 +36,14 @@ class Side:
     inputs: dict[str, Any]
     graph: Graph
     """The source as far as its tensors can be watched: a compiled side's is rewritten, so that the rules are tested."""
+    iterations: Mapping[Value, tuple[int, ...]] = field(default_factory=dict, kw_only=True)
+    """For a value in a loop that is written out: the iteration of each loop round it."""
+
+    def opened(self, iterations: int) -> Side:
+        """With the branches that these inputs take written out, and so many iterations of each loop."""
+        with in_file(self.path):
+            graph, numbers = unrolled(self.graph, self.inputs, iterations)
+        return replace(self, graph=graph, iterations=numbers)
 
     def outputs(self) -> dict[str, Any]:
         """From the model as it is, with nothing watched."""
@@ -105,6 +115,8 @@ def open_side(path: Path, source: Graph, way: Way, inputs: Mapping[str, Any]) ->
         wanted = [name for name in source.declared if name not in source.defaults]
         if inputs.keys() - {*source.declared, *source.defaults} and len(wanted) == len(inputs):
             inputs = dict(zip(wanted, inputs.values(), strict=True))
+        shapes = {name: type.shape for name, type in _tensor_types(source).items()}
+        inputs = {name: with_channels_as_in(shapes[name], x) if name in shapes else x for name, x in inputs.items()}
         graph = _settled(source, inputs)
         if way == "onnxruntime":
             return _PeerSide(path, way, source, dict(inputs), graph, _as_onnx(path, source))
