@@ -83,6 +83,8 @@ class Interface(NamedTuple):
     """The state that no run changes, such as a cross-attention cache, with the outputs that fill it at the opening."""
     is_merged: bool = False
     """Whether a sequence's first run needs the build that `Options.opening` asks for."""
+    halved: frozenset[str] = frozenset()
+    """The float32 parts of the state that compiled code takes and gives as float16."""
 
 
 class Compiled(NamedTuple):

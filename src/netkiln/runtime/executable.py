@@ -16,6 +16,7 @@ from netkiln.backends.cpu.runtime.program import Buffer, Mode, Slot, Status
 from netkiln.errors import AssumptionError, InputError
 from netkiln.runtime.arrays import STRING, Array, Strings, accept, storage_type
 from netkiln.runtime.builds import Build
+from netkiln.runtime.growth import grown
 from netkiln.runtime.memory import address_of, too_large
 from netkiln.runtime.requests import Launched, Request, Selection
 from netkiln.runtime.threads import shared_pool
@@ -157,7 +158,7 @@ class Executable:
         try:
             if self._appends:
                 outputs = [
-                    _grown(arrays[at], *y) if at >= 0 else np.empty(*y)
+                    grown(arrays[at], *y) if at >= 0 else np.empty(*y)
                     for at, y in zip(self._appends, sizes.outputs, strict=True)
                 ]
             elif request is not None and request.destinations:
@@ -236,14 +237,6 @@ def _suited(place: Array | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -
     if place is not None and place.shape == shape and place.dtype == dtype and place.flags.carray:
         return place
     return np.empty(shape, dtype)
-
-
-def _grown(old: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Room for state to grow into. Only a StatefulModel passes state, and it is a whole array or one's first rows."""
-    storage = old.base
-    if not isinstance(storage, np.ndarray) or len(storage) < shape[0] or storage.shape[1:] != shape[1:]:
-        storage = np.empty((2 * shape[0], *shape[1:]), dtype)
-    return storage[: shape[0]]
 
 
 def _signature(arrays: Sequence[Array]) -> object:

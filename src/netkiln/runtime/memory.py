@@ -37,3 +37,9 @@ class Region:
         if sys.platform == "linux" and self.size > (skipped := HUGE_PAGE if used < HUGE_PAGE // 2 else 0):
             with suppress(OSError):  # a kernel may be built without them
                 self._map.madvise(mmap.MADV_HUGEPAGE, self._start + skipped, self.size - skipped)
+
+    def expect_little(self) -> None:
+        """Ask for no huge pages, which some systems give unasked."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                self._map.madvise(mmap.MADV_NOHUGEPAGE)

@@ -11,6 +11,7 @@ from netkiln import forks
 from netkiln.errors import InputError, ModelError
 from netkiln.runtime.arrays import STRING, Array, accept, as_array, storage_type
 from netkiln.runtime.builds import Interface, Port, State
+from netkiln.runtime.growth import make_room
 from netkiln.runtime.model import Model
 from netkiln.runtime.streaming import Stream
 
@@ -21,7 +22,8 @@ class StatefulModel:
     def __init__(self, model: Model, state: Mapping[str, Any] | None = None, opening: Model | None = None) -> None:
         """`opening` takes no state, and makes the first run of a sequence. Its outputs start the state."""
         self._model, self._layout, self._running = model, model._interface.state, forks.Lock()
-        self._opening = opening
+        self._opening, self._halved = opening, model._interface.halved
+        self._growing = [name for name, each in self._layout.items() if each.axis is not None]
         self._sources = {name: each.output for name, each in self._layout.items()} | dict(model._interface.held)
         """Every part of the state, with the output that gives it."""
         self.threads, presents = model.threads, set(self._sources.values())
@@ -59,6 +61,7 @@ class StatefulModel:
             earlier, self._shapes = self._shapes, [getattr(x, "shape", None) for x in given.values()]
             self._stream = Stream.of(self._model, given, stored) if earlier == self._shapes else None
             self._stored = stored
+            make_room(stored, self._growing)
         return outputs
 
     def _open(self, opening: Model, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,8 +78,11 @@ class StatefulModel:
     def state(self) -> dict[str, Array]:
         """A copy, by the inputs' names."""
         with self._running:
-            changing = {name: _moved(x, 0, self._layout[name].axis).copy() for name, x in self._current().items()}
-            return changing | {name: x.copy() for name, x in self._held.items()}
+            changing = {name: _moved(x, 0, self._layout[name].axis) for name, x in self._current().items()}
+            return {
+                name: x.astype(np.float32 if name in self._halved else x.dtype, order="C")
+                for name, x in (changing | self._held).items()
+            }
 
     @property
     def length(self) -> int | None:
@@ -100,7 +106,9 @@ class StatefulModel:
             if not isinstance(length, int | np.integer) or not 0 <= length <= now:
                 raise InputError(f"a state of length {now} cannot be cut back to {length!r}")
             if length == 0:
-                self._start_from(self._held if self._opening is None else {})
+                held = self._held if self._opening is None else {}
+                self._start_from({})
+                self._held = held
                 return
             cut = {}
             for name, x in self._current().items():
@@ -124,16 +132,20 @@ class StatefulModel:
                 raise InputError(f'"{name}" is not part of the state: {", ".join(self._sources)}')
             port = self._model.inputs[name]
             array = as_array(name, content, port.dtype)
-            if array.ndim != len(port.shape or ()):
+            if array.ndim != len(port.shape or ()) or (name in self._halved and array.dtype != np.float32):
                 raise InputError(f'the input "{name}" must be {port}, not {array.dtype}{list(array.shape)}')
             if name in self._layout:
-                stored[name] = _moved(array, self._layout[name].axis, 0).copy()
+                stored[name] = self._as_stored(name, _moved(array, self._layout[name].axis, 0))
             else:
-                held[name] = array.copy()
+                held[name] = self._as_stored(name, array)
         for name, each in self._layout.items():
             if each.is_own and name not in stored:
                 stored[name] = self._blank(name, {})
         self._stream, self._stored, self._held, self._shapes = None, stored, held, None
+
+    def _as_stored(self, name: str, array: Array) -> Array:
+        """A copy, in the type that compiled code takes."""
+        return array.astype(np.float16 if name in self._halved else array.dtype, order="C")
 
     def _blank(self, name: str, given: Mapping[str, Any]) -> Array:
         if (first := self._layout[name].first) is not None:
@@ -145,7 +157,7 @@ class StatefulModel:
         if known != shape or port.dtype is None:
             raise InputError(f'no input tells the shape of the state "{name}", {port}; give its first value to reset()')
         blank = np.full(known, "", object) if port.dtype == STRING else np.zeros(known, storage_type(port.dtype))
-        return _moved(blank, self._layout[name].axis, 0).copy()
+        return self._as_stored(name, _moved(blank, self._layout[name].axis, 0))
 
     def _named_sizes(self, given: Mapping[str, Any]) -> dict[object, int]:
         arrays = ((port, given.get(name)) for name, port in self.inputs.items())

@@ -14,7 +14,7 @@ from netkiln.packing import Packing
 from netkiln.rewrite import rewrite
 from netkiln.rewrite.containers import input_packings, lower_containers, output_packings
 from netkiln.rewrite.specialise import is_generic, specialise
-from netkiln.rewrite.state import growing_axis, with_growing_axes_first
+from netkiln.rewrite.state import growing_axis, keys_and_values, with_growing_axes_first, with_halved_inputs
 from netkiln.runtime import auto_state
 from netkiln.runtime.builds import Interface, Options, Port, State, Variant
 from netkiln.runtime.conventions import Conventions
@@ -41,6 +41,8 @@ def prepare(graph: ir.Graph, options: Options, variant: Variant, inputs: Mapping
         if state[name].axis is None:
             state[name] = state[name]._replace(length_axis=auto_state.length_axis(graph, name, output))
     interface = describe(graph)._replace(state=state, held=found.held, is_merged=found.is_merged)
+    if options.precision == "int8" and not interface.generic:
+        interface = interface._replace(halved=_halved(graph, interface))
     if interface.generic and not variant.number:
         return Prepared(interface)
     optimistic = variant == Variant(number=int(interface.generic))
@@ -60,8 +62,18 @@ def prepare(graph: ir.Graph, options: Options, variant: Variant, inputs: Mapping
     if options.rewrites:
         graph = rewrite(graph, disabled=options.disable, compiling=True)
     growing = {name: (each.output, each.axis) for name, each in interface.state.items() if each.axis is not None}
-    graph, appended = with_growing_axes_first(graph, growing) if growing else (graph, {})
+    graph, appended = with_growing_axes_first(graph, growing, interface.halved) if growing else (graph, {})
+    if held := interface.halved - growing.keys():
+        graph = with_halved_inputs(graph, held)
     return Prepared(interface._replace(generic=generic), graph, *packings, appended)
+
+
+def _halved(graph: ir.Graph, interface: Interface) -> frozenset[str]:
+    """The caches of attention. They are found before any rewriting, so that all of a model's builds agree."""
+    caches = {name: graph.outputs[each.output] for name, each in interface.state.items() if each.axis is not None}
+    caches |= {name: graph.inputs[name] for name in interface.held}
+    found = keys_and_values(graph)
+    return frozenset(name for name, cache in caches.items() if cache in found and cache.dtype == ir.F32)
 
 
 def _with_auto_state(graph: ir.Graph, options: Options) -> tuple[ir.Graph, auto_state.Pairing]:
