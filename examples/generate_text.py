@@ -42,8 +42,7 @@ def main():
     arguments = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    state = {f"past_key_values.{n}.{part}": f"present.{n}.{part}" for n in range(30) for part in ("key", "value")}
-    model = netkiln.compile(arguments.model, state=state)
+    model = netkiln.compile(arguments.model, state="auto")
 
     prompt = tokenizer.encode(f"<|im_start|>user\n{arguments.prompt}<|im_end|>\n<|im_start|>assistant\n").ids
     tokens = generate(model, prompt, stop=tokenizer.encode("<|im_end|>").ids[0])

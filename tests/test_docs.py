@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.language_models import write_chat_folder
 from support.processes import output_of, start_python
 from support.stand_ins import run_script, stand_in_checkout
 
@@ -72,6 +73,7 @@ def files(tmp_path_factory):
     graph = netkiln.load(shutil.copy(ROOT / "examples/digits.onnx", folder / "model.onnx"))
     for name in ("model.mlpackage", "copy.nnef"):
         netkiln.save(graph, folder / name)
+    write_chat_folder(folder / "smollm2")
     images = np.load(ROOT / "examples/digits.npz")["image"]
     for name in ("calibration", "rows"):
         (folder / name).mkdir()

@@ -13,6 +13,7 @@ import typer
 
 import netkiln
 import netkiln.backend
+import netkiln.generate
 import netkiln.litert
 import netkiln.onnxruntime
 from netkiln import build, formats, ir, plugins
@@ -56,7 +57,7 @@ def objects():
         *(quantized, quantized.parameters, simulation, simulation.layers["x"]),
         *(session, session.get_session_options(), session.get_inputs()[0], session.get_modelmeta()),
     ]
-    classes = [ir.Op, ir.Call, netkiln.backend.BackendRep]
+    classes = [ir.Op, ir.Call, netkiln.backend.BackendRep, netkiln.generate.Generator]
     classes += [netkiln.onnxruntime.ExecutionMode, netkiln.onnxruntime.GraphOptimizationLevel]
     classes += [netkiln.litert.Interpreter, netkiln.litert.SignatureRunner, netkiln.litert.OpResolverType]
     return {type(x).__name__: x for x in instances} | {kind.__name__: kind for kind in classes}

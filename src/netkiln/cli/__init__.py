@@ -14,6 +14,7 @@ from netkiln.cli.compare import compare
 from netkiln.cli.compile import compile
 from netkiln.cli.convert import convert
 from netkiln.cli.export import export
+from netkiln.cli.generate import generate
 from netkiln.cli.inspect import inspect
 from netkiln.cli.ops import ops
 from netkiln.cli.quantize import quantize, simulate
@@ -22,7 +23,10 @@ from netkiln.cli.simplify import simplify
 from netkiln.cli.terminal import printable
 from netkiln.errors import Error
 
-COMMANDS = (run, compile, cache, inspect, bench, convert, simplify, compare, quantize, simulate, export, batch, ops)
+COMMANDS = (
+    *(run, generate, compile, cache, inspect, bench, convert, simplify),
+    *(compare, quantize, simulate, export, batch, ops),
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in COMMANDS:

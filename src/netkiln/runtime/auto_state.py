@@ -59,6 +59,22 @@ def require_state(graph: ir.Graph, pairing: Pairing) -> None:
         raise InputError(f'state="auto" found no input such as {example}; name the pairs in a dict instead')
 
 
+def with_head_sizes(graph: ir.Graph, pairing: Pairing) -> ir.Graph:
+    """GenAI leaves the last size of each past open. An empty past needs it, and its present tells it."""
+    types, sizes = {}, set()
+    for name, output in pairing.pairs.items():
+        past, present = graph.declared[name], graph.outputs[output].type
+        match past, present:
+            case ir.TensorType(dtype, (batch, heads, rows, ir.Symbol())), ir.TensorType(_, (_, _, _, int(size))):
+                types[name] = ir.TensorType(dtype, (batch, heads, rows, size))
+                sizes.add(size)
+    if not types:
+        return graph
+    if len(sizes) > 1 and graph.reread is not None:  # layers of different sizes use the one name
+        return with_head_sizes(graph.reread(), pairing)
+    return dataclasses.replace(ir.rebuild(graph, types=types), reread=graph.reread)
+
+
 def for_runs(graph: ir.Graph, pairing: Pairing, opening: bool) -> ir.Graph:
     """The graph of a merged decoder's opening run, which takes no state; or else that of every other run."""
     if not (pairing.is_merged or pairing.held):

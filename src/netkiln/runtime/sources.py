@@ -116,7 +116,12 @@ class FileSource:
                     cache.store_record(key, self._files)
                 if build := self._find(variant, extensions):
                     return build
+            graph, compiler.options = self.derive(graph)
             return compiler.build(graph, variant, inputs, self._key(variant, extensions), self._require_unchanged)
+
+    def derive(self, graph: Graph) -> tuple[Graph, Options]:
+        """What to compile for the file's graph. A subclass that changes either must say so in `Options.derivation`."""
+        return graph, self.options
 
     def _require_unchanged(self) -> None:
         if content_digest(self._path, survey(self._path, self._files, self._files)) != self.content:

@@ -18,6 +18,7 @@ from netkiln.rewrite.state import growing_axis, keys_and_values, with_growing_ax
 from netkiln.runtime import auto_state
 from netkiln.runtime.builds import Interface, Options, Port, State, Variant
 from netkiln.runtime.conventions import Conventions
+from netkiln.runtime.joined_caches import with_joined_caches
 
 
 class Prepared(NamedTuple):
@@ -36,7 +37,8 @@ def prepare(graph: ir.Graph, options: Options, variant: Variant, inputs: Mapping
     variables, source = _variables(graph), with_required_variables(graph)
     graph = narrowed(source, options)
     pairs = {name: each.output for name, each in variables.items()} | dict(options.state) | dict(found.pairs)
-    state = _state(graph, pairs) | variables
+    hoped = with_joined_caches(graph, found.pairs)
+    state = _state(hoped, pairs) | variables
     for name, output in found.pairs.items():
         if state[name].axis is None:
             state[name] = state[name]._replace(length_axis=auto_state.length_axis(graph, name, output))
@@ -46,7 +48,9 @@ def prepare(graph: ir.Graph, options: Options, variant: Variant, inputs: Mapping
     if interface.generic and not variant.number:
         return Prepared(interface)
     optimistic = variant == Variant(number=int(interface.generic))
-    if not optimistic and source.reread is not None:
+    if optimistic:
+        graph = hoped
+    elif source.reread is not None:
         overridden = {"overridden": variant.overridden} if variant.overridden else {}
         graph = narrowed(source.reread(**overridden), options)
     if baked := {name: x for name, x in graph.defaults.items() if name in graph.inputs and name not in inputs}:
@@ -82,6 +86,7 @@ def _with_auto_state(graph: ir.Graph, options: Options) -> tuple[ir.Graph, auto_
     graph = auto_state.with_states_as_variables(graph)
     found = auto_state.find_pairing(graph)
     auto_state.require_state(graph, found)
+    graph = auto_state.with_head_sizes(graph, found)
     return auto_state.for_runs(graph, found, options.opening), auto_state.Pairing() if options.opening else found
 
 

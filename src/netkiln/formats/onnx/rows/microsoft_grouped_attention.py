@@ -3,28 +3,19 @@
 import math
 
 from netkiln import ir
+from netkiln.formats.caches import UpdateCache
 from netkiln.formats.onnx.rows.microsoft import needed, padded, refuse_attributes, refuse_inputs
 from netkiln.formats.onnx.rows.microsoft_attention import wide_scores, with_scale
 from netkiln.formats.onnx.rows.microsoft_rotary import rotated
 from netkiln.formats.onnx.rows.quantization import MICROSOFT
 from netkiln.formats.onnx.table import Source, reads
-from netkiln.ir import I64, Dim, Value, dims
+from netkiln.ir import I64, Value, dims
 from netkiln.ops.attention import Attention, merge_heads, split_heads
 from netkiln.ops.normalization import RmsNorm
 from netkiln.ops.shapes import split
 
 _NO_SCORES, _BEFORE_SOFTMAX, _AFTER_SOFTMAX = 0, 1, 2
 """The values of `qk_output`."""
-
-
-def _appended(past: Value | None, new: Value, starts: Value, added: Dim, length: Dim) -> Value:
-    """A cache of this length: each item's first `starts` rows of the past, then `added` new rows, then zeros."""
-    batch, heads, count, size = new.shape
-    places = ir.iota(length) - starts.reshape(batch, 1, 1)
-    rows = ir.iota(batch * heads).reshape(batch, heads, 1) * count + ir.minimum(ir.maximum(places, 0), count - 1)
-    places = places.unsqueeze(3)
-    fresh = ir.where(places < added, ir.take(new.reshape(batch * heads * count, size), rows), 0)
-    return ir.where(places < 0, 0 if past is None else ir.pad(past, [(0, length - past.shape[2]), (0, 0)]), fresh)
 
 
 @reads("GroupQueryAttention", domain=MICROSOFT)
@@ -60,7 +51,8 @@ def read_group_query_attention(node: Source, q: Value, *optional: Value | None) 
         # A first prompt counts on from the first of the positions given, and ignores the rest.
         places = own_places if positions is None else ir.where(is_first, positions[0, 0] + own_places, positions)
         q, k = (rotated(x, places, cos, sin, interleaved) for x in (q, k))
-    keys, values = _appended(past_k, k, cached, added, length), _appended(past_v, v, cached, added, length)
+    update = UpdateCache(added, total_length)
+    keys, values = update(k, cached, past_k), update(v, cached, past_v)
 
     op, q = with_scale(Attention(node.attr("scale", 0.0), softcap=node.attr("softcap", 0.0)), q)
     if node.attr("causal", 1):
