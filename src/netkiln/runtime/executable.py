@@ -75,11 +75,15 @@ class Executable:
             pass
         return self._run_checked(inputs, request) if sizes is None else self._execute(arrays, sizes, None, request)
 
+    @property
+    def is_native(self) -> bool:
+        """Whether nothing but native code has a part in a run."""
+        return self._is_plain and self._provides_all and not (self.program.sites or self.program.calls)
+
     def sizes_for(self, inputs: Mapping[str, Any]) -> Sizes | None:
-        """What `run_on` needs, if arrays like these have been run, and nothing but native code had a part in it."""
+        """What `run_on` needs, if the build `is_native` and arrays like these have been run."""
         program = self.program
-        is_simple = self._is_plain and self._provides_all and not (self._appends or program.sites or program.calls)
-        if not is_simple or inputs.keys() != program.inputs.keys():
+        if not self.is_native or self._appends or inputs.keys() != program.inputs.keys():
             return None
         return self._signatures.get(_signature([inputs[name] for name in program.inputs]))
 
@@ -137,19 +141,32 @@ class Executable:
             workspace.frame[Slot.MODE] = Mode.RUN
             self._idle.append(workspace)
 
-    def _measure(self, arrays: Sequence[Array]) -> Sizes:
-        inputs = memoryview(array.array("q", [size for x in arrays for size in x.shape]))
+    @contextmanager
+    def _dry_run(self, input_sizes: memoryview) -> Iterator[Workspace]:
+        """A workspace whose frame has all that follows from the inputs' sizes."""
         with self._workspace(Mode.DRY) as workspace:
-            workspace.set_input_sizes(inputs)
+            workspace.set_input_sizes(input_sizes)
             workspace.restrict(None, None)  # these sizes will serve any request
             status = self._start(workspace.address)
             while status == Status.PAUSED:
                 status = self._resume(workspace.address)
             if status in (Status.FAULT, Status.OVERFLOW):
                 raise workspace.error(status)
+            yield workspace
+
+    def _measure(self, arrays: Sequence[Array]) -> Sizes:
+        inputs = memoryview(array.array("q", [size for x in arrays for size in x.shape]))
+        with self._dry_run(inputs) as workspace:
             outputs = [self.program.outputs[name] for name in self.program.provided]
             shapes = [(workspace.shape(y), storage_type(y.dtype)) for y in outputs]
             return Sizes(inputs, shapes, workspace.frame[Slot.PEAK])
+
+    def foresee(self, input_sizes: Sequence[int], registers: Sequence[int]) -> tuple[Sizes, list[int]]:
+        """What `run_on` needs for inputs whose sizes these are, end to end, and what some registers will then hold."""
+        inputs = memoryview(array.array("q", input_sizes))
+        with self._dry_run(inputs) as workspace:
+            frame = workspace.frame
+            return Sizes(inputs, [], frame[Slot.PEAK]), [frame[register] for register in registers]
 
     def _execute(
         self, arrays: Sequence[Array], sizes: Sizes, strings: Strings | None, request: Request | None

@@ -24,6 +24,11 @@ def grown(old: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return storage[: shape[0]]
 
 
+def roomy_length(storage: Array) -> int:
+    """The length past which a storage counts as nearly full."""
+    return len(storage) * 2 // 3
+
+
 def make_room(state: dict[str, Array], names: list[str]) -> None:
     """Moves the parts whose storage is nearly full, one after another.
 
@@ -31,9 +36,8 @@ def make_room(state: dict[str, Array], names: list[str]) -> None:
     """
     for name in names:
         part = state[name]
-        storage, rows = part.base, len(part)
-        if part.nbytes >= _WORTH_MAPPING and isinstance(storage, np.ndarray) and len(storage) < rows + rows // 2:
-            moved = _new_storage(part.shape, part.dtype)[:rows]
+        if isinstance(part.base, np.ndarray) and len(part) > roomy_length(part.base):
+            moved = _new_storage(part.shape, part.dtype)[: len(part)]
             moved[...] = part
             state[name] = moved
 

@@ -13,7 +13,7 @@ from netkiln.runtime.arrays import STRING, Array, accept, as_array, storage_type
 from netkiln.runtime.builds import Interface, Port, State
 from netkiln.runtime.growth import make_room
 from netkiln.runtime.model import Model
-from netkiln.runtime.streaming import Stream
+from netkiln.runtime.streaming import GrowingStream, Stream
 
 
 class StatefulModel:
@@ -34,7 +34,9 @@ class StatefulModel:
         self._stored: dict[str, Array] = {}
         self._held: dict[str, Array] = {}
         """The parts that no run changes."""
-        self._stream: Stream | None = None
+        self._emptied: dict[str, Array] = {}
+        """The growing parts of the last sequence, cut to nothing. Their memory is quicker to fill than a new one."""
+        self._stream: Stream | GrowingStream | None = None
         """Holds the state instead, while there is one."""
         self._shapes: object = None
         """Those of the inputs of the last run that went the general way."""
@@ -45,24 +47,32 @@ class StatefulModel:
         with self._running:
             if (stream := self._stream) is not None and (outputs := stream.run(inputs)) is not None:
                 return outputs
-            given, stored = accept(self._interface, inputs), self._current()
-            if stream is not None and (outputs := stream.run(given)) is not None:  # they were lists or tensors
-                return outputs
+            given = accept(self._interface, inputs)
             if self._opening is not None:
-                if not (stored or self._held):
+                if stream is None and not (self._stored or self._held):
                     return self._open(self._opening, given)
                 given = _taken_by(self._model, given)
+            if stream is not None and (outputs := stream.run(given)) is not None:  # they were lists or tensors
+                return outputs
+            stored = self._current()
             for name in self._model._interface.held.keys() - self._held.keys():
                 raise InputError(f'no run of this model gives the state "{name}"; give its value to reset()')
             blank = {name: self._blank(name, given) for name in self._layout if name not in stored}
             outputs = self._model.run({**given, **blank, **stored, **self._held})
             stored = {name: outputs.pop(each.output) for name, each in self._layout.items()}
-            # Making a stream costs more than a run, so wait until two in a row have had the same shapes.
-            earlier, self._shapes = self._shapes, [getattr(x, "shape", None) for x in given.values()]
-            self._stream = Stream.of(self._model, given, stored) if earlier == self._shapes else None
-            self._stored = stored
+            self._stream, self._stored, self._emptied, stream = None, stored, {}, None
             make_room(stored, self._growing)
+            self._stream = self._stream_after(given)
+            if self._stream is not None:
+                self._stored = {}
         return outputs
+
+    def _stream_after(self, given: Mapping[str, Any]) -> Stream | GrowingStream | None:
+        if self._growing:
+            return GrowingStream.of(self._model, {**given, **self._held}, self._stored)
+        # Making a stream costs more than a run, so wait until two in a row have had the same shapes.
+        earlier, self._shapes = self._shapes, [getattr(x, "shape", None) for x in given.values()]
+        return Stream.of(self._model, given, self._stored) if earlier == self._shapes else None
 
     def _open(self, opening: Model, given: Mapping[str, Any]) -> dict[str, Any]:
         outputs = opening.run(_taken_by(opening, given))
@@ -141,6 +151,8 @@ class StatefulModel:
         for name, each in self._layout.items():
             if each.is_own and name not in stored:
                 stored[name] = self._blank(name, {})
+        earlier = self._emptied | self._current()
+        self._emptied = {name: earlier[name][:0] for name in self._growing if name in earlier and name not in stored}
         self._stream, self._stored, self._held, self._shapes = None, stored, held, None
 
     def _as_stored(self, name: str, array: Array) -> Array:
@@ -157,7 +169,9 @@ class StatefulModel:
         if known != shape or port.dtype is None:
             raise InputError(f'no input tells the shape of the state "{name}", {port}; give its first value to reset()')
         blank = np.full(known, "", object) if port.dtype == STRING else np.zeros(known, storage_type(port.dtype))
-        return self._as_stored(name, _moved(blank, self._layout[name].axis, 0))
+        blank = self._as_stored(name, _moved(blank, self._layout[name].axis, 0))
+        emptied = self._emptied.get(name, blank)
+        return emptied if (emptied.shape, emptied.dtype) == (blank.shape, blank.dtype) else blank
 
     def _named_sizes(self, given: Mapping[str, Any]) -> dict[object, int]:
         arrays = ((port, given.get(name)) for name, port in self.inputs.items())
@@ -173,6 +187,7 @@ class StatefulModel:
         if self._opening is not None:
             self._opening.close()
         self.reset()
+        self._emptied = {}
 
     def __enter__(self) -> Self:
         return self
