@@ -13,6 +13,7 @@ from netkiln.backends.cpu.templates.pooling import claim_pool
 from netkiln.backends.cpu.templates.product import integers
 from netkiln.backends.cpu.templates.product.experts import claim_expert
 from netkiln.backends.cpu.templates.product.matrices import claim_blocks, claim_contract
+from netkiln.backends.cpu.templates.product.tied import block_products, claim_tied
 from netkiln.backends.cpu.templates.ranking.plan import claim_order, claim_suppression
 from netkiln.backends.cpu.templates.recurrence.plan import TwoLayers, claim_recurrence, with_layers_paired
 from netkiln.backends.cpu.templates.running.plan import claim_prefix, claim_running
@@ -50,7 +51,14 @@ def plan(graph: ir.Graph, target: Target, *, precision: CpuPrecision = "fp32", t
     """The graph as `plan/launch.py` describes it. It must have no sequences or optionals, and known ranks."""
     settings, graph = Settings(target, precision), with_layers_paired(graph)
     wishing = Wishing(layouts=wished_layouts(graph, target.lanes))
-    lowered = lower(graph, lambda node: _claim(node, settings, wishing.current) if templates else None, wishing)
+    products = block_products(graph)
+
+    def claim(node: Node) -> Value | Sequence[Value] | None:
+        if isinstance(node.op, ir.Gather):
+            return claim_tied(node.op, node.operands[0], node.operands[1], products, settings)
+        return _claim(node, settings, wishing.current)
+
+    lowered = lower(graph, claim if templates else lambda node: None, wishing)
     return plan_launches(lowered, Caches(target.l2_bytes, target.l3_bytes))
 
 

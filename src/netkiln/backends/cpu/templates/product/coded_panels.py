@@ -12,7 +12,7 @@ from netkiln.backends.cpu.micro.decoding import MAX_BLOCK, MAX_SPAN, field_shift
 from netkiln.backends.cpu.micro.tile import pack_panels
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates.product.compressed import Compressed, find_compressed
-from netkiln.backends.cpu.templates.product.plan import Weights
+from netkiln.backends.cpu.templates.product.plan import CodePlaces, Weights
 from netkiln.ir import Value
 from netkiln.ir.dtypes import bit_width, limits
 from netkiln.plan.windows import MAX_TAPS
@@ -42,7 +42,8 @@ def pack_compressed(w: Compressed, target: Target) -> Weights | None:
         return None
     right = (ir.dtypes.I4 if bits == 4 else ir.I8) if w.palette is None else w.codes.dtype
     # Codes change type by moving their range, which the offsets undo.
-    moved = int(limits(right)[0] - limits(w.codes.dtype)[0])
+    least = int(limits(w.codes.dtype)[0])
+    moved = int(limits(right)[0]) - least
     offsets = w.offsets - moved
     is_centred = w.palette is None and offsets.is_constant and not offsets.constant().any()
     header = [w.scales] if is_centred else [w.scales, offsets]
@@ -57,7 +58,12 @@ def pack_compressed(w: Compressed, target: Target) -> Weights | None:
     rows = ir.concat([*heads, _words(w.codes.astype(ir.I16) + moved, bits, size)], 3)
     packed = pack_panels(rows.reshape(groups, taps * blocks, -1, columns), tile, 1)
     palette = None if w.palette is None else ir.pad(w.palette, [(0, (blocks * size - depth) * w.stride + MAX_SPAN)])
-    return Weights(tile, packed, columns, size // group, size, blocks, palette)
+
+    block, within = np.divmod(np.arange(depth), size)
+    word_rows = block * int(rows.shape[3]) + len(header) + within // group
+    shifts = np.array([field_shift(field) for field in within % group])
+    places = CodePlaces(word_rows * tile.columns, shifts, 1, bits, least, moved)
+    return Weights(tile, packed, columns, size // group, size, blocks, palette, places)
 
 
 def _words(codes: Value, bits: int, size: int) -> Value:

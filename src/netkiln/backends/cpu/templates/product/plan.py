@@ -21,7 +21,7 @@ from netkiln.backends.cpu.micro.tile import MAX_ROWS, Tile
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import costs
 from netkiln.backends.cpu.templates.settings import SUMS_BYTES
-from netkiln.ir import Dim, DType, Value, dims
+from netkiln.ir import Array, Dim, DType, Value, dims
 from netkiln.plan.joins import Place
 from netkiln.plan.regions import Cut, Need, Work
 from netkiln.plan.template import Template
@@ -199,6 +199,20 @@ def _evenly(total: Dim, limit: Dim) -> Dim:
     return dims.ceildiv(total, dims.ceildiv(total, limit))
 
 
+class CodePlaces(NamedTuple):
+    """Where the codes of a column lie among a panel's elements, and how they were changed to lie there."""
+
+    offsets: Array
+    shifts: Array
+    """For each position of the depth: the element that holds the first column's code, and that code's lowest bit."""
+    column_stride: int
+    bits: int
+    least: int
+    """That of the codes' own type."""
+    moved: int
+    """What was added to each."""
+
+
 class Weights(NamedTuple):
     """A right operand, packed for a tile."""
 
@@ -211,6 +225,7 @@ class Weights(NamedTuple):
     blocks: int = 1
     """Into how many taps the depth is cut."""
     palette: Value | None = None
+    places: CodePlaces | None = None
 
     @staticmethod
     def of(right: Value, tile: Tile) -> Weights:

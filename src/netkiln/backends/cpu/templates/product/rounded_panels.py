@@ -9,7 +9,7 @@ from netkiln.backends.cpu.micro.rounded import TRAILER_BYTES, RoundedByCodes, ex
 from netkiln.backends.cpu.micro.tile import Tile
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates.product.compressed import Compressed
-from netkiln.backends.cpu.templates.product.plan import Weights
+from netkiln.backends.cpu.templates.product.plan import CodePlaces, Weights
 from netkiln.ir import Array, Value
 from netkiln.ir.dtypes import bit_width, limits
 
@@ -24,7 +24,8 @@ def pack_for_rounded_rows(w: Compressed, block: int, target: Target) -> Weights 
     left, right = RoundedByCodes.types_for(exact, bits)
 
     # Codes change type by moving their range, which the offsets undo.
-    moved = int(limits(right)[0] - limits(w.codes.dtype)[0])
+    least = int(limits(w.codes.dtype)[0])
+    moved = int(limits(right)[0]) - least
     owners = np.arange(0, depth, block) // w.block
     scales, offsets = w.scales.constant()[:, 0, owners], w.offsets.constant()[:, 0, owners] - moved
     centre = -(2 ** (bits - 1)) if right in ir.UNSIGNED else 0
@@ -37,7 +38,9 @@ def pack_for_rounded_rows(w: Compressed, block: int, target: Target) -> Weights 
     )
     tile = micro.best_tile(target, columns)
     codes = _code_bytes(w.codes[:, 0], moved, micro, tile)
-    return Weights(tile, ir.concat([_header_bytes(header, tile), codes], 3), columns, len(owners), group)
+    places = CodePlaces(*_offsets_and_shifts(depth, micro, tile), exact.group, bits, least, moved)
+    packed = ir.concat([_header_bytes(header, tile), codes], 3)
+    return Weights(tile, packed, columns, len(owners), group, places=places)
 
 
 def _narrowest(header: Array, target: Target) -> Array:
@@ -67,3 +70,12 @@ def _code_bytes(codes: Value, moved: int, micro: RoundedByCodes, tile: Tile) -> 
         stored = halves[:, :, 0] | halves[:, :, 1] << 4
     words = stored.reshape(groups, blocks, -1, together, panels, tile.columns)
     return words.transpose(0, 4, 1, 2, 5, 3).reshape(groups, panels, blocks, -1)
+
+
+def _offsets_and_shifts(depth: int, micro: RoundedByCodes, tile: Tile) -> tuple[Array, Array]:
+    """Where `_code_bytes` puts each code of a panel's first column."""
+    together = micro.exact.group
+    block, within = np.divmod(np.arange(depth), micro.block)
+    stored, half = np.divmod(within // together, 8 // bit_width(micro.right))
+    first_codes = block * tile.step_bytes + micro.column_header_bytes * tile.columns
+    return first_codes + stored * together * tile.columns + within % together, 4 * half
