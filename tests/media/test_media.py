@@ -168,12 +168,15 @@ def test_run_takes_each_piece_of_a_sound(tmp_path):
     assert firsts == {"a.wav#0/y": [0, 0.25, 0.5, 0.75], "a.wav#1/y": [1, 1.25, 0, 0]}
 
 
+@pytest.mark.filterwarnings("ignore:.*skipped 1 other file")
 def test_files_calibrate_as_their_arrays_do(tmp_path):
     weights = np.random.default_rng(0).standard_normal((3, 2), np.float32)
     graph = trace(lambda gain, x: (x * gain) @ weights, gain="f32[1]", x="f32[1, 6, 10, 3]")
     netkiln.save(graph, model := tmp_path / "model.onnx")
     folder = saved(tmp_path / "photos/a.png").parent
-    expected = quantize(model, {"x": (PIXELS[None] - 100.0) / 50, "gain": np.float32([2])}).parameters
+    saved(folder / "b.png")
+    np.save(folder / "labels.npy", [0, 1])
+    expected = quantize(model, [{"x": (PIXELS[None] - 100.0) / 50, "gain": np.float32([2])}] * 2).parameters
     assert quantize(model, Media(folder, Preprocessing(mean=100, scale=50), {"gain": 2})).parameters == expected
     options = ["--data", folder, "--mean", 100, "--scale", 50]
     assert "--fill" in command("quantize", model, tmp_path / "q.onnx", *options, status=1)

@@ -79,7 +79,7 @@ def simulate(
     input: Annotated[Path | None, typer.Option(help="The file to run; by default the first sample.")] = None,
     dump: Annotated[Path | None, typer.Option(help="A folder for each layer's test vectors.")] = None,
     activation_bits: Annotated[int, typer.Option(help="8 or 16.")] = 8,
-    weight_bits: Annotated[int, typer.Option(help="4, 8 or 16.")] = 8,
+    weight_bits: Annotated[int, typer.Option(help="4, 7, 8 or 16.")] = 8,
     layer: Annotated[list[str] | None, typer.Option(metavar="NAME=A,W", help="One layer's two widths.")] = None,
     accumulator_bits: Annotated[int, typer.Option(help="8 to 48.")] = 32,
     rounding: Annotated[

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,22 +24,24 @@ def is_media(path: Path) -> bool:
     return path.suffix.lower() in MEDIA_SUFFIXES
 
 
-def data_files(folder: Path) -> list[Path]:
+def data_files(folder: Path, suits: Callable[[Path], bool] = lambda arrays: False) -> list[Path]:
     """The files of one kind, in order, with a warning that counts the rest.
 
-    The kind is the folder's own arrays if it has any. Otherwise it is pictures or sounds, whichever are more, and
-    they may lie in folders within it, as the classes of a data set do.
+    The kind is the commonest of arrays, pictures and sounds, or arrays if the first of those `suits` the model.
+    Pictures and sounds may lie in folders within this one, as the classes of a data set do.
     """
     files = sorted(path for path in folder.rglob("*") if not path.is_dir())
     # macOS leaves a hidden "._cat.jpg" beside each file that it copies, and that is no picture.
     visible = [path for path in files if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
     arrays = [path for path in visible if path.parent == folder and path.suffix.lower() in SUFFIXES]
     pictures, sounds = ([path for path in visible if path.suffix.lower() in kind] for kind in (_PICTURES, _SOUNDS))
-    chosen = arrays or max(pictures, sounds, key=len)
+    chosen = max(arrays, pictures, sounds, key=len)
+    if arrays and chosen is not arrays and suits(arrays[0]):
+        chosen = arrays
     if not chosen:
         raise InputError("the folder holds no .npy or .npz file, and no PNG, JPEG or WAV file", file=str(folder))
     if skipped := sorted(set(files) - {*chosen, folder / CONFIG_NAME}):
-        kind = "arrays" if arrays else "pictures" if chosen is pictures else "sounds"
+        kind = "arrays" if chosen is arrays else "pictures" if chosen is pictures else "sounds"
         count = "1 other file:" if len(skipped) == 1 else f"{len(skipped)} other files, such as"
         warnings.warn(f"{folder}: took the {kind}, and skipped {count} {skipped[0].name}", stacklevel=2)
     return chosen

@@ -28,7 +28,7 @@ def read_picture(path: Path, target: Target, options: Preprocessing, config: Con
     geometry = _geometry(Extent(picture.height, picture.width), height, width, options, config)
     if (height or geometry.frame.height, width or geometry.frame.width) != geometry.frame:
         raise InputError(f"a picture of {geometry.frame.height} by {geometry.frame.width} does not fit {target}")
-    pixels = np.atleast_3d(_framed(picture, geometry, Image.Resampling(config.resample)))
+    pixels = np.atleast_3d(np.asarray(_framed(picture, geometry, Image.Resampling(config.resample))))
     if channels > 1 and (options.channel_order or ("bgr" if config.do_flip_channel_order else "rgb")) == "bgr":
         pixels = pixels[..., [2, 1, 0, 3][:channels]]
     numbers = normalised(pixels, *_mean_and_scale(target, options, config))

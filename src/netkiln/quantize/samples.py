@@ -45,7 +45,7 @@ def read_samples(data: Data, graph: Graph, progress: bool = False) -> Iterator[S
     media, source = _media_of(data), data.source if isinstance(data, Media) else data
     items: Iterable[Item] = [source] if isinstance(source, str | PathLike | np.ndarray | Mapping) else source
     if isinstance(source, str | PathLike) and Path(source).is_dir():
-        items = data_files(Path(source))
+        items = data_files(Path(source), lambda path: _suits(path, graph))
     count = 0
     for count, item in enumerate(counted(items, "Calibrating", progress), 1):
         for label, content in _contents(item, count, media, graph):
@@ -66,6 +66,14 @@ def _media_of(data: Data) -> Media:
     media = data if isinstance(data, Media) else Media(data if isinstance(data, str | PathLike) else ())
     folders = [Path(media.source)] if isinstance(media.source, str | PathLike) else []
     return replace(media, preprocessing=with_config_from(folders, media.preprocessing))
+
+
+def _suits(path: Path, graph: Graph) -> bool:
+    try:
+        _checked(read_arrays(path), graph)
+    except InputError:
+        return False
+    return True
 
 
 def _contents(item: Item, number: int, media: Media, graph: Graph) -> Iterator[tuple[str, Array | Mapping[str, Array]]]:

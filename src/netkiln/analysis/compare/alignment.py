@@ -36,9 +36,9 @@ def align(ours: Wiring, theirs: Wiring, ends: Mapping[Value, Value]) -> list[Mat
     for key, may_match in ((_name, _may_match_reordered), (_spelling, _may_match_reordered), (_origin, _may_match)):
         others = _by(key, theirs)
         for shared, x in _by(key, ours).items():
-            y = others.get(shared)
-            if y is not None and ours.is_free(x) and theirs.is_free(y) and may_match(x, y):
-                alignment.pair([x], [y])
+            twin = others.get(shared)
+            if twin is not None and ours.is_free(x) and theirs.is_free(twin) and may_match(x, twin):
+                alignment.pair([x], [twin])
     for x in ours.values:
         if ours.is_free(x):
             alignment.find_twin(x)
@@ -81,7 +81,7 @@ def _may_match_reordered(x: Value, y: Value) -> bool:
 
 def _role(value: Value) -> Hashable:
     """The operator, and which of its outputs the value is."""
-    return value.node and (type(value.op), value.node.outputs.index(value))
+    return None if value.node is None else (type(value.op), value.node.outputs.index(value))
 
 
 def _place(value: Value, rename: Callable[[Value], Value | None]) -> Hashable:

@@ -34,7 +34,7 @@ class Widths:
 
     def __post_init__(self) -> None:
         _require_among("an activation's width", self.activations, (8, 16))
-        _require_among("a weight's width", self.weights, (4, 8, 16))
+        _require_among("a weight's width", self.weights, (4, 7, 8, 16))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from netkiln import ir
-from netkiln.ir import F64, I8, I64, Array, Value
+from netkiln.ir import F64, I8, I64, Array, Dim, Expr, Value
 from netkiln.ir.dtypes import convert
 from netkiln.ops.activations import Relu
 from netkiln.ops.convolution import Conv, ConvTranspose
@@ -43,6 +43,18 @@ def enter(x: Value, format: Format) -> Fixed:
     return Fixed(fitted.astype(format.dtype), format, {"saturated": count(~ir.equal(fitted, steps))})
 
 
+def converted(x: Fixed | Array, format: Format, settings: FixedPoint) -> Fixed:
+    """A tensor or a constant in another format. A tensor that has that format already keeps its integers."""
+    if not isinstance(x, Fixed):
+        q = format.encode(convert(x, F64))
+        return Fixed(ir.constant(q), format, constants={"operand": q})
+    ratio = format.factor / x.format.factor
+    shift = arithmetic.shift_for(ratio)
+    multiplier = arithmetic.multiplier_for(ratio, shift)
+    y, saturated = settings.limited(settings.shifted(x.q.astype(I64) * multiplier, shift), format.bits)
+    return Fixed(y.astype(format.dtype), format, {"saturated": saturated}, {"multiplier": multiplier, "shift": shift})
+
+
 @dataclass
 class LayerBuilder:
     """Builds one step. `known` has the new form of every earlier value that is not constant."""
@@ -53,11 +65,12 @@ class LayerBuilder:
     widths: Widths
     peak: float
     """The largest magnitude that the result must hold."""
+    dims: Mapping[Expr, Dim]
     counters: dict[str, Value] = field(default_factory=dict)
     constants: dict[str, Array] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.node, self.op = self.step.node, self.step.node.op
+        self.node, self.op = self.step.node, self.step.node.op.substitute(self.dims)
         self.format = self.settings.format_for(self.peak, self.widths.activations)
 
     def build(self) -> Fixed | Value:
@@ -120,7 +133,7 @@ class LayerBuilder:
         bias = self.node.operands[2].constant().reshape(along_channels) if self.node.operands[2:] else self._bias()
         a, b = self._product_operand(0, bias), self._product_operand(1, bias)
         depth = b.q.size // b.q.shape[0] if isinstance(op, Conv) else a.q.shape[-1]
-        on_bytes = a.q.dtype == b.q.dtype == I8 and int(depth) <= _DEEPEST_BYTE_PRODUCT
+        on_bytes = a.q.dtype == b.q.dtype == I8 and isinstance(depth, int) and depth <= _DEEPEST_BYTE_PRODUCT
         if on_bytes and isinstance(op, Conv):
             sums = IntegerConv(op.strides, op.dilations, op.pads, op.groups)(a.q, b.q)
         elif on_bytes and isinstance(op, ir.MatMul):

@@ -7,6 +7,8 @@ import itertools
 import json
 import math
 import re
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,15 +21,19 @@ import numpy as np
 from netkiln import api, ir
 from netkiln.errors import InputError, in_file
 from netkiln.files import replacing
-from netkiln.ir import F64, Array, Graph, TensorType, Value
+from netkiln.ir import Array, Graph, TensorType, Value
 from netkiln.numpy_files import write_npz
+from netkiln.quantize.bodies import Probe, with_probes
 from netkiln.quantize.fixed_point.arithmetic import FixedPoint, Widths
-from netkiln.quantize.fixed_point.lowering import Fixed, LayerBuilder, enter
-from netkiln.quantize.fixed_point.steps import Kind, Step, find_steps, in_simple_operators, is_float
+from netkiln.quantize.fixed_point.machine import Machine
+from netkiln.quantize.fixed_point.steps import find_steps, in_simple_operators
+from netkiln.quantize.fixed_point.tensors import Tensor, list_tensors
 from netkiln.quantize.layers import Wiring
 from netkiln.quantize.samples import Data, Item, Sample, prepared_like, read_samples
 from netkiln.quantize.statistics import Histogram, RangeMethod, check_range_method, observe, snr
 from netkiln.rewrite import rewrite
+from netkiln.rewrite.containers import lower_containers
+from netkiln.rewrite.specialise import is_generic, specialise
 
 MANIFEST_VERSION = 1
 
@@ -105,41 +111,98 @@ def simulate(
     first = next(samples)
     test = first if inputs is None else next(read_samples(prepared_like(data, inputs), source))
     with in_file(None if isinstance(model, Graph) else model):
-        types = {name: TensorType(array.dtype, array.shape) for name, array in test.inputs.items()}
-        defaults = {name: x for name, x in source.defaults.items() if name in source.inputs and name not in types}
-        graph = in_simple_operators(rewrite(ir.rebuild(source, types=types, values=defaults)))
+        graph = _at_fixed_shapes(source, test)
         wiring = Wiring(graph)
         steps = list(find_steps(graph, wiring))
-    makers: dict[Value, Step | None] = dict.fromkeys(graph.inputs.values()) | {step.result: step for step in steps}
-    makers = {x: step for x, step in makers.items() if is_float(x)}
-    widths = _widths(makers, wiring, settings)
+    tensors = list_tensors(graph, steps)
+    for x, tensor in tensors.items():
+        if tensor.following is not None and tensor.origin is not None:  # a body's inputs have only numbers for names
+            wiring.names[x] = f"{tensor.origin.name}/{wiring.names[x]}"
+    widths = _widths(tensors, wiring, settings)
 
-    histograms = {x: Histogram() for x, step in makers.items() if step is None or step.kind is not Kind.MOVE}
     calibration = _shaped_like(test, itertools.chain([first], samples))
-    runs = observe(graph, makers, itertools.chain([test], calibration))
-    _, references = next(runs)
-    for _, arrays in runs:
+    following = [each.following for each in tensors.values() if each.following is not None]
+    runs = _watch(graph, [*tensors, *following], itertools.chain([test], calibration))
+    references = next(runs)
+    histograms = _calibrate(tensors, runs, wiring)
+    peaks = {x: _peak(histogram, ranges, percentile, widths[x].activations) for x, histogram in histograms.items()}
+    for x, tensor in tensors.items():
+        if tensor.following in peaks:  # with one format, a state is rounded only once in each iteration
+            peaks[tensor.following] = max(peaks[tensor.following], peaks[x])
+
+    machine = Machine(settings, widths, peaks, is_watched=True)
+    watched = machine.build(graph, steps)
+    probes = [y for x in tensors for y in (machine.fixed(x).q, *(counter for _, counter in machine.counters(x)))]
+    found = next(_watch(watched, probes, [test]))
+    layers = {}
+    for x, tensor in tensors.items():
+        fixed, counts = machine.fixed(x), Counter[str]()
+        if tensor.in_body and not found[fixed.q].size:  # the test input does not lead there
+            continue
+        for name, counter in machine.counters(x):
+            counts[name] += int(found[counter].sum())
+        layers[wiring.names[x]] = SimulatedLayer(
+            tensor.operator,
+            [wiring.names[y] for y in tensor.sources],
+            fixed.format.bits,
+            float(fixed.format.scale),
+            int(fixed.format.radix),
+            _in_shape(tensor, found[fixed.q]),
+            _in_shape(tensor, references[x]),
+            machine.constants(x),
+            **counts,
+        )
+    return Simulation(Machine(settings, widths, peaks).build(graph, steps), settings, layers)
+
+
+def _at_fixed_shapes(source: Graph, test: Sample) -> Graph:
+    """The model for inputs of the sample's shapes, in the operators that the machine has."""
+    types = {name: TensorType(array.dtype, array.shape) for name, array in test.inputs.items()}
+    defaults = {name: x for name, x in source.defaults.items() if name in source.inputs and name not in types}
+    graph = ir.rebuild(source, types=types, values=defaults)
+    if is_generic(graph):
+        graph = specialise(graph, test.inputs)
+    return in_simple_operators(lower_containers(rewrite(graph)))
+
+
+def _watch(graph: Graph, values: Iterable[Value], samples: Iterable[Sample]) -> Iterator[dict[Value, Array]]:
+    """What the values hold on each sample. One in a body holds, flat, the elements of every time that it ran."""
+    distinct = dict.fromkeys(values)
+    constants = {x: x.constant() for x in distinct if x.is_constant}
+    probed, found = with_probes(graph, [Probe(x, None) for x in distinct if x not in constants])
+    for _, arrays in observe(probed, probed.outputs.values(), samples):
+        yield constants | {probe.value: arrays[seen.value] for probe, seen in found.items()}
+
+
+def _calibrate(
+    tensors: Mapping[Value, Tensor], runs: Iterable[Mapping[Value, Array]], wiring: Wiring
+) -> dict[Value, Histogram]:
+    histograms = {x: Histogram() for x, tensor in tensors.items() if tensor.has_own_format}
+    unreached = [x for x in histograms if tensors[x].in_body]
+    for arrays in runs:
         for x, histogram in histograms.items():
             histogram.add(arrays[x])
-    peaks = {x: _peak(histogram, ranges, percentile, widths[x].activations) for x, histogram in histograms.items()}
-
-    integer_graph, probed, tensors = _lower(graph, steps, settings, widths, peaks)
-    _, found = next(observe(probed, probed.outputs.values(), [test]))
-    layers = {}
-    for x, step in makers.items():
-        tensor, format = tensors[x], tensors[x].format
-        layers[wiring.names[x]] = SimulatedLayer(
-            "input" if step is None else step.node.op.name,
-            [] if step is None else [wiring.names[y] for y in step.node.operands if not y.is_constant],
-            format.bits,
-            float(format.scale),
-            int(format.radix),
-            found[tensor.q],
-            references[x],
-            tensor.constants,
-            **{name: int(found[counter]) for name, counter in tensor.counters.items()},
+            if (following := tensors[x].following) is not None:
+                histogram.add(arrays[following])
+                for first in () if arrays[x].size else tensors[x].sources:  # a loop that never runs gives these
+                    histogram.add(arrays[first])
+        unreached = [x for x in unreached if not arrays[x].size]
+    if unreached:
+        more = f" and {len(unreached) - 1} more layers in branches or loops" * (len(unreached) > 1)
+        warnings.warn(
+            f'no sample reaches "{wiring.names[unreached[0]]}"{more}, so the peak there is taken to be 1', stacklevel=3
         )
-    return Simulation(integer_graph, settings, layers)
+    return histograms
+
+
+def _in_shape(tensor: Tensor, array: Array) -> Array:
+    """A tensor from a loop gets a first axis for its runs. It stays flat if its sizes depend on data."""
+    if not tensor.in_body:
+        return array
+    sizes = [size for size in tensor.value.shape if isinstance(size, int)]
+    if len(sizes) < tensor.value.rank or not array.size:
+        return array.ravel()
+    return array.reshape([-1, *sizes] if tensor.in_loop else sizes)
 
 
 def _shaped_like(test: Sample, samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -152,11 +215,11 @@ def _shaped_like(test: Sample, samples: Iterable[Sample]) -> Iterator[Sample]:
         yield sample
 
 
-def _widths(makers: Mapping[Value, Step | None], wiring: Wiring, settings: FixedPoint) -> dict[Value, Widths]:
-    names = {x: [wiring.names[x]] for x in makers}
-    for x, step in makers.items():
-        if step is not None and step.node.origin is not None:
-            names[x].append(step.node.origin.name)
+def _widths(tensors: Mapping[Value, Tensor], wiring: Wiring, settings: FixedPoint) -> dict[Value, Widths]:
+    names = {x: [wiring.names[x]] for x in tensors}
+    for x, tensor in tensors.items():
+        if tensor.origin is not None:
+            names[x].append(tensor.origin.name)
     if unknown := sorted(set(settings.layers).difference(*names.values())):
         raise InputError(f'no layer is called "{unknown[0]}"; a run without widths for single layers lists them')
     chosen = settings.layers
@@ -166,28 +229,3 @@ def _widths(makers: Mapping[Value, Step | None], wiring: Wiring, settings: Fixed
 def _peak(histogram: Histogram, ranges: RangeMethod, percentile: float, bits: int) -> float:
     least, most = histogram.range(ranges, percentile, 2 ** (bits if histogram.least and histogram.most else bits - 1))
     return max(-least, most)
-
-
-def _lower(
-    graph: Graph, steps: list[Step], settings: FixedPoint, widths: Mapping[Value, Widths], peaks: Mapping[Value, float]
-) -> tuple[Graph, Graph, dict[Value, Fixed]]:
-    """The integer graph, the same with every layer and counter as an output, and each float tensor's fixed form."""
-    known: dict[Value, Fixed | Value] = {}
-
-    def leave(x: Value) -> Value:
-        found = known.get(x, x)
-        return found if isinstance(found, Value) else (found.q.astype(F64) / found.format.factor).astype(x.dtype)
-
-    with ir.Builder() as builder:
-        for name, x in graph.inputs.items():
-            given = builder.input(name, x.type)
-            known[x] = enter(given, settings.format_for(peaks[x], widths[x].activations)) if is_float(x) else given
-        for step in steps:
-            with builder.at(step.node.origin):
-                own = widths.get(step.result, settings.widths)
-                known[step.result] = LayerBuilder(step, known, settings, own, peaks.get(step.result, 0)).build()
-        tensors = {x: found for x, found in known.items() if isinstance(found, Fixed)}
-        probes = [y for tensor in tensors.values() for y in (tensor.q, *tensor.counters.values())]
-        outputs = {name: leave(y) for name, y in graph.outputs.items()}
-        probed = builder.finish({str(at): y for at, y in enumerate(probes)})
-        return builder.finish(outputs, name=graph.name, metadata=graph.metadata), probed, tensors

@@ -42,6 +42,14 @@ class Step:
     clamp: Node | None = None
 
 
+@dataclass
+class Control:
+    """A branch or a loop, with the steps of each of its bodies."""
+
+    node: Node
+    bodies: list[list[Step | Control]]
+
+
 def is_float(value: Value) -> bool:
     return value.dtype in FLOATS
 
@@ -65,6 +73,8 @@ def kind_of(node: Node) -> Kind | None:
             return Kind.MULTIPLY
         case ir.Add() | ir.Sub() | ir.Max() | ir.Min() | ir.Where() | ir.Concat() | Comparison():
             return Kind.ALIGNED
+        case ir.Scatter(combiner="set" | "sum" | "max" | "min"):
+            return Kind.ALIGNED
         case Relu() | Clip() if settings_are_constant:
             return Kind.CLAMP
         case ir.Elementwise() | Unary() | ir.Pow() if settings_are_constant and all(map(is_float, node.outputs)):
@@ -85,13 +95,16 @@ def in_simple_operators(graph: Graph) -> Graph:
     return ir.rebuild(graph, transform)
 
 
-def find_steps(graph: Graph, wiring: Wiring) -> Iterator[Step]:
+def find_steps(graph: Graph, wiring: Wiring) -> Iterator[Step | Control]:
     absorbed: set[Node | None] = set()
     for node in graph.nodes:
         if node in absorbed or all(y.is_constant for y in node.outputs):
             continue
+        if isinstance(node.op, ir.If | ir.Loop):
+            yield Control(node, [list(find_steps(body, wiring)) for body in node.op.bodies()])
+            continue
         kind = kind_of(node)
-        if kind is None or node.defines or node.op.bodies() or node.op.symbols or len(node.outputs) != 1:
+        if kind is None or len(node.outputs) != 1:
             cause = f"the fixed-point simulator has no layer for {node.op.name}"
             raise UnsupportedError(cause, node=str(node.origin) if node.origin else None)
         step = Step(kind, node, node.output, clamp=node if kind is Kind.CLAMP else None)
