@@ -63,8 +63,9 @@ def _apply(row: Row, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> An
 
 
 def _bind_onnx(row: Row) -> None:
-    from netkiln.formats.onnx.table import rows
+    from netkiln.formats.onnx.table import TABLE, rows
 
+    TABLE.complete()  # so that netkiln's own rows always come first
     rows(row, strict=False)  # only the user knows which attributes matter
 
 

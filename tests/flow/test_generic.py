@@ -57,7 +57,7 @@ def test_unknown_operators_are_saved_again_and_refused_together(suffix, tmp_path
 def test_an_operator_without_a_row_follows_its_definition(operator, monkeypatch):
     text, inputs = f"g (float[n] x) => (float[n] y) {{ y = {operator}(x) }}", {"x": floats(9)}
     by_row = reference.evaluate(graph_of(text), inputs)["y"]
-    monkeypatch.delitem(TABLE.readers, ("", operator.partition("<")[0]))
+    monkeypatch.delitem(TABLE.complete().readers, ("", operator.partition("<")[0]))
     assert_same(reference.evaluate(graph_of(text), inputs)["y"], by_row)
 
 

@@ -111,7 +111,7 @@ def test_written_operator_is_valid_and_runs_in_onnx_runtime(case, opset):
 
 
 def test_no_operator_has_two_readers_in_one_opset():
-    for name, entries in TABLE.readers.items():
+    for name, entries in TABLE.complete().readers.items():
         assert all(sum(entry.suits(opset) for entry in entries) <= 1 for opset in range(64)), name
 
 

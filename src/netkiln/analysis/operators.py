@@ -40,7 +40,7 @@ def _onnx() -> _Found:
 
     schemas: list[Any] = list(onnx.defs.get_all_schemas())
     defined = [x.name for x in schemas if not x.domain and (x.has_function or x.has_context_dependent_function)]
-    return _names(TABLE) + defined, TABLE
+    return _names(TABLE.complete()) + defined, TABLE
 
 
 def _core_ml() -> _Found:

@@ -91,8 +91,16 @@ def _opens_as_onnx(head: bytes, path: Path) -> bool:
     return head[0] == 0x08 and head[1:2] > b"\x01" and not path.name.lower().endswith(CORE_ML.suffixes)
 
 
-def read(path: Path, shapes: Mapping[str, Sequence[int | str]] | None = None, signature: str | None = None) -> Graph:
-    """`shapes` replace the inputs' own, in a format that allows that. `signature` picks one of a SavedModel's."""
+def read(
+    path: Path,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    signature: str | None = None,
+    snapshots: dict[Path, memoryview] | None = None,
+) -> Graph:
+    """`shapes` replace the inputs' own, in a format that allows that. `signature` picks one of a SavedModel's.
+
+    `snapshots` are those that the caller has already taken of the model's files.
+    """
     plugins.load()
     with in_file(path), package_of(format := detect(path)) as package:
         options: dict[str, Any] = {"shapes": shapes} if format is ONNX else {}
@@ -100,7 +108,7 @@ def read(path: Path, shapes: Mapping[str, Sequence[int | str]] | None = None, si
             if format is not TENSORFLOW:
                 raise InputError("`signature` is only for a SavedModel")
             options["signature"] = signature
-        return _read_holding({}, functools.partial(package.read, path), **options)
+        return _read_holding(snapshots or {}, functools.partial(package.read, path), **options)
 
 
 def _read_holding(snapshots: dict[Path, memoryview], read: Callable[..., Graph], **options: Any) -> Graph:

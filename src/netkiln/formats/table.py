@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.ir.records import record
 
 REQUIRED: Any = object()
 """The default of an attribute that has none."""
@@ -24,7 +24,7 @@ _Write = TypeVar("_Write")
 _Lowering = TypeVar("_Lowering", bound=Lowering)
 
 
-@dataclass(frozen=True)
+@record
 class Attr:
     """A format's attribute as a field of our operator. `values` maps the format's spellings to ours."""
 
@@ -90,7 +90,7 @@ class Row:
         return attributes
 
 
-@dataclass(frozen=True)
+@record
 class Entry(Generic[_Read]):
     function: _Read
     since: int = 1
@@ -109,13 +109,28 @@ class Table(Generic[_Read, _Write]):
         self.readers: dict[tuple[str, str], list[Entry[_Read]]] = defaultdict(list)
         self.writers: dict[type[ir.Op], list[Entry[_Write]]] = defaultdict(list)
         self.lowerings: dict[type[ir.Op], list[Lowering]] = defaultdict(list)
+        self._add_rest: Callable[[], None] | None = None
+
+    def add_later(self, add_rest: Callable[[], None]) -> None:
+        """The function adds the remaining entries, once they are needed. Several threads may call it at once."""
+        self._add_rest = add_rest
+
+    def complete(self) -> Self:
+        """The table with all its entries, for a caller who lists them."""
+        if (add_rest := self._add_rest) is not None:
+            add_rest()
+            self._add_rest = None
+        return self
 
     def reader(self, name: str, version: int = 1, domain: str = "") -> _Read | None:
+        return self._known_reader(name, version, domain) or self.complete()._known_reader(name, version, domain)
+
+    def _known_reader(self, name: str, version: int, domain: str) -> _Read | None:
         entries = self.readers.get((domain, name)) or self.readers.get((ANY_DOMAIN, name), [])
         return next((entry.function for entry in entries if entry.suits(version)), None)
 
     def writers_of(self, node: ir.Node, version: int = 1) -> Iterator[_Write]:
-        return (entry.function for entry in _inherited(self.writers, node.op) if entry.suits(version, node))
+        return (entry.function for entry in _inherited(self.complete().writers, node.op) if entry.suits(version, node))
 
     def writer(self, node: ir.Node, version: int = 1) -> _Write | None:
         return next(self.writers_of(node, version), None)
@@ -143,7 +158,7 @@ class Table(Generic[_Read, _Write]):
                 return node.op.lower(node.inputs, node.compute)
             if is_written(node):
                 return None
-            for lowering in _inherited(self.lowerings, node.op):
+            for lowering in _inherited(self.complete().lowerings, node.op):
                 if (results := lowering(node.op, *node.inputs)) is not None:
                     return [results] if isinstance(results, ir.Value) else results
             return None if node.op.expand is None else node.op.lower(node.inputs, node.compute)

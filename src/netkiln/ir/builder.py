@@ -19,7 +19,7 @@ from netkiln.ir.graph import Graph, Node, Origin, recipe_of
 from netkiln.ir.limits import MAX_BODY_DEPTH, require_within_limits
 from netkiln.ir.literals import Constant, Dims
 from netkiln.ir.op import Op
-from netkiln.ir.types import Type
+from netkiln.ir.types import TensorType, Type
 from netkiln.ir.value import Value
 
 Transform = Callable[[Node], Sequence[Value] | None]
@@ -118,6 +118,45 @@ class Builder:
         if not self.eager:
             self._shared[key] = outputs
         return outputs
+
+    def repeat(self, old: Node, op: Op, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
+        """As `add`, for a node of a graph that is being rebuilt whole, so that the checks which it needs are here.
+
+        Most nodes come through a pass with their inputs' types unchanged, and those are not typed again.
+        """
+        if self.equalities:
+            op = op.substitute(self.equalities)
+        if op is not old.op or old.defines or len(old.outputs) != 1 or not self._are_like(old.inputs, inputs):
+            return self.add(op, inputs, old.compute, old.implementation)
+        key = (op, tuple(inputs), old.compute, old.implementation)
+        if (shared := self._shared.get(key)) is None:
+            node = Node(op, key[1], (), self.origin, (), old.compute, old.implementation)
+            type = old.outputs[0].type
+            value = Value(type.substitute(self.equalities) if self.equalities else type, self, node)
+            value.is_constant = old.outputs[0].is_constant
+            node.outputs = (value,)
+            shared = self._shared[key] = self._append(node)
+        return shared
+
+    def _are_like(self, olds: Sequence[Value | None], news: Sequence[Value | None]) -> bool:
+        """Whether typing and folding could tell no difference between two lists of inputs."""
+        if len(olds) != len(news):
+            return False
+        for old, new in zip(olds, news, strict=True):
+            if old is None or new is None:
+                if old is not new:
+                    return False
+                continue
+            if new.builder is not self or not isinstance(old.type, TensorType):
+                return False  # what a container holds depends on the nodes that made it
+            if new.type is not old.type and new.type != old.type:
+                return False
+            before, after = old.node and old.node.op, new.node and new.node.op
+            if before is not after and (old.is_constant or new.is_constant or Dims in (type(before), type(after))):
+                return False
+            if old.is_constant != new.is_constant:
+                return False
+        return True
 
     def _build(self, node: Node) -> tuple[Value, ...]:
         if type(node.op) is Constant and not node.inputs:  # a third of all nodes, with nothing to infer or fold

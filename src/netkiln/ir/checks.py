@@ -84,8 +84,8 @@ def require_sizes(shape: Shape) -> None:
 
 
 def require_same_dtype(name: str, *values: Value | None) -> None:
-    present = [value for value in values if value is not None]
-    if len({value.dtype for value in present}) > 1:
+    if len({value.dtype for value in values if value is not None}) > 1:
+        present = [value for value in values if value is not None]
         raise ModelError(f"{name} needs one element type, but has {' and '.join(str(x.type) for x in present)}")
 
 

@@ -33,7 +33,7 @@ _E = TypeVar("_E", bound="Expr")
 
 _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 _serials = itertools.count(1)
-_NO_SYMBOLS: frozenset[Symbol] = frozenset()
+NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 class Expr:
@@ -205,7 +205,7 @@ def is_long(dim: Dim) -> bool:
 
 def symbols_of(dims: Iterable[Dim]) -> frozenset[Symbol]:
     found = [dim.symbols for dim in dims if isinstance(dim, Expr)]
-    return found[0] if len(found) == 1 else _NO_SYMBOLS.union(*found)
+    return found[0] if len(found) == 1 else NO_SYMBOLS.union(*found)
 
 
 def terms(dim: Dim) -> Terms:
@@ -439,6 +439,8 @@ def substitute(dim: Dim, values: Mapping[Expr, Dim]) -> Dim:
         return dim
     if dim in values:
         return values[dim]
+    if isinstance(dim, Symbol):
+        return dim
     if isinstance(dim, Applied):
         args = tuple([substitute(arg, values) for arg in dim.args])
         return dim if args == dim.args else FUNCTIONS[dim.function](*args)

@@ -45,6 +45,8 @@ class Node:
     @property
     def operands(self) -> list[Value]:
         """The inputs that are present."""
+        if None not in self.inputs:
+            return [*self.inputs]  # type: ignore[list-item]
         return [value for value in self.inputs if value is not None]
 
     @property

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -20,6 +18,7 @@ from netkiln.ir.graph import Node, recipe_of
 from netkiln.ir.limits import require_within_limits
 from netkiln.ir.literals import DIM_DTYPES, DIMS_LIMIT, FOLD_LIMIT, Constant, Dims, dims_value, literal_dims
 from netkiln.ir.op import Op, Primitive
+from netkiln.ir.records import record
 from netkiln.ir.types import TensorType, Type
 from netkiln.ir.value import Value
 
@@ -65,11 +64,14 @@ def results_of(node: Node, builder: Builder) -> Sequence[Type | Value]:
 
 
 def _are_small_literals(inputs: Sequence[Value | None]) -> bool:
-    return all(x is None or (isinstance(x.op, _LITERALS) and _is_small(x.type)) for x in inputs)
+    for x in inputs:  # noqa: SIM110  # a generator would take longer to start than this takes
+        if x is not None and not (isinstance(x.op, _LITERALS) and _is_small(x.type)):
+            return False
+    return True
 
 
 def _is_small(type: Type, limit: int = FOLD_LIMIT) -> bool:
-    return isinstance(type, TensorType) and isinstance(size := dims.product(type.shape), int) and size <= limit
+    return isinstance(type, TensorType) and isinstance(type.size, int) and type.size <= limit
 
 
 def _evaluate(op: Primitive, node: Node) -> Sequence[Value]:
@@ -95,7 +97,7 @@ def _evaluate_dims(op: Primitive, node: Node, types: Sequence[Type]) -> list[Val
     return None if result is None else [dims_value(result, type.dtype)]
 
 
-@dataclass(frozen=True)
+@record
 class _Expansion:
     results: tuple[Summary, ...]
     checks: tuple[Check, ...]
@@ -170,19 +172,30 @@ def evaluate_constant(value: Value) -> Array:
     """Run a constant's recipe. Nothing is kept, so derived weights take memory only while they are used."""
     if isinstance(value.op, Constant):
         return value.op.array
-    nodes, done, limit = recipe_of(value), dict[Value, Value](), _MOST_MADE_UP
-    uses = Counter(x for node in nodes for x in node.operands)
-    with Builder(eager=True) as eager:
+    nodes, done, limit = recipe_of(value), dict[Value, Array](), _MOST_MADE_UP
+    last_user = {x: node for node in nodes for x in node.inputs}
+    with Builder(eager=True) as eager, np.errstate(all="ignore"):
         for node in nodes:
-            limit += _MOST_GROWTH * node.op.array.size if isinstance(node.op, Constant) else 0
+            if isinstance(node.op, Constant):
+                done[node.output] = node.op.array
+                limit += _MOST_GROWTH * node.op.array.size
+                continue
             with eager.at(node.origin):
                 for y in node.outputs:
                     if isinstance(y.type, TensorType) and not _is_small(y.type, limit):
                         raise UnsupportedError(f"a constant of {y.type} is too large to compute at compile time")
-                results = eager.add(node.op, [None if x is None else done[x] for x in node.inputs], node.compute)
+                results = _arrays_of(node, [None if x is None else done[x] for x in node.inputs], eager)
             done.update(zip(node.outputs, results, strict=True))
             for x in node.operands:
-                uses[x] -= 1
-                if not uses[x]:
-                    del done[x]
-    return done[value].constant()
+                if last_user[x] is node:
+                    done.pop(x, None)
+    return done[value]
+
+
+def _arrays_of(node: Node, arrays: Sequence[Array | None], eager: Builder) -> list[Array]:
+    op = node.op
+    if isinstance(op, Primitive) and op.evaluate and not op.expand and not op.changes_type(node.inputs, node.compute):
+        results = op.evaluate(*arrays)  # it was typed when it was built, so the builder has nothing to add
+        return [np.asarray(y) for y in (results if isinstance(results, tuple | list) else [results])]
+    inputs = [None if array is None else Constant(array)() for array in arrays]
+    return [y.constant() for y in eager.add(op, inputs, node.compute)]

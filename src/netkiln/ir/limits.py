@@ -1,7 +1,5 @@
 """Limits far above real use, which keep a short model from asking for a great deal. docs/reliability.md lists them."""
 
-import math
-
 from netkiln.errors import UnsupportedError
 from netkiln.ir.types import Type
 
@@ -25,8 +23,12 @@ MAX_LOOP_DEPTH = 8
 
 def require_within_limits(type: Type) -> None:
     """Sizes that are not known yet are checked by the run."""
-    sizes = list(type.dims())
-    if len(sizes) > MAX_RANK:
-        raise UnsupportedError(f"a tensor of {len(sizes)} axes is needed, but the limit is {MAX_RANK}")
-    if math.prod([size for size in sizes if isinstance(size, int) and size]) > MAX_ELEMENTS:
+    rank, elements = 0, 1
+    for size in type.dims():
+        rank += 1
+        if isinstance(size, int) and size:
+            elements *= size
+    if rank > MAX_RANK:
+        raise UnsupportedError(f"a tensor of {rank} axes is needed, but the limit is {MAX_RANK}")
+    if elements > MAX_ELEMENTS:
         raise UnsupportedError(f"a tensor of {type} is too large")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from netkiln.errors import ModelError, UnsupportedError
 from netkiln.ir.dims import Dim, Expr, plain
 from netkiln.ir.dtypes import BITS, BOOL, I32, I64, NAMES, STRING, Array, DType, convert
 from netkiln.ir.op import Operand, Primitive
+from netkiln.ir.records import computed_once
 from netkiln.ir.types import TensorType
 from netkiln.ir.value import Value
 
@@ -30,7 +30,7 @@ class Constant(Primitive, eq=False):
 
     array: Array
 
-    @functools.cached_property
+    @computed_once
     def _key(self) -> Hashable:
         array = self.array
         if array.size > FOLD_LIMIT:

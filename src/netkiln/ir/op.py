@@ -13,10 +13,10 @@ import numpy as np
 
 from netkiln import ir
 from netkiln.errors import ModelError, UnsupportedError
-from netkiln.ir.dims import Dim, Expr, Symbol, substitute, symbols_of
+from netkiln.ir.dims import NO_SYMBOLS, Dim, Expr, Symbol, substitute, symbols_of
 from netkiln.ir.dtypes import FLOATS, NAMES, Array, DType, working_type
 from netkiln.ir.graph import Graph
-from netkiln.ir.records import make_record
+from netkiln.ir.records import computed_once, make_record
 from netkiln.ir.types import OptionalType, SequenceType, TensorType, Type, UnknownType
 
 if TYPE_CHECKING:
@@ -125,14 +125,14 @@ class Op:
         return type(self)(**self.attributes() | changes)
 
     def bodies(self) -> list[Graph]:
-        return [value for value in self.attributes().values() if isinstance(value, Graph)]
+        return [value for name in self.field_names() if isinstance(value := getattr(self, name), Graph)]
 
-    @functools.cached_property
+    @computed_once
     def symbols(self) -> frozenset[Symbol]:
         """The symbols that the attributes mention."""
         found: list[Dim] = []
         _collect_dims([getattr(self, name) for name in self.field_names()], found)
-        return symbols_of(found)
+        return symbols_of(found) if found else NO_SYMBOLS
 
     def substitute(self, values: Mapping[Expr, Dim]) -> Self:
         """The operator with the dims in its attributes replaced. Bodies stay as they are."""

@@ -7,7 +7,35 @@ importing the compiler takes. Here five of them are shared, and `__init__` is co
 import copy
 import dataclasses
 import operator
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, Self, TypeVar, dataclass_transform, overload
+
+_Class = TypeVar("_Class", bound=type)
+_Result = TypeVar("_Result")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def record(cls: _Class) -> _Class:
+    """A decorator in place of `dataclass(frozen=True)`."""
+    make_record(cls, eq=True, at_once=False)
+    return cls
+
+
+class computed_once(Generic[_Result]):
+    """`functools.cached_property`, without the lock that makes it three times as slow in Python 3.11."""
+
+    def __init__(self, function: Callable[[Any], _Result]) -> None:
+        self._function, self._name, self.__doc__ = function, function.__name__, function.__doc__
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> _Result: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        instance.__dict__[self._name] = result = self._function(instance)
+        return result
 
 
 def make_record(cls: Any, *, eq: bool, at_once: bool) -> None:
@@ -39,6 +67,23 @@ def _compile_init(cls: Any) -> Any:
     return twin.__init__
 
 
+def _compile_plain_init(cls: Any) -> Any:
+    """The same where each field is an ordinary parameter. It is quicker both to compile and to call."""
+    fields = dataclasses.fields(cls)
+    if any(x.kw_only or not x.init or x.default_factory is not dataclasses.MISSING for x in fields):
+        return _compile_init(cls)
+    lines = [f"def __init__(self, {', '.join(x.name for x in fields)}):", " __fields = self.__dict__"]
+    lines += [f" __fields['{x.name}'] = {x.name}" for x in fields]
+    if hasattr(cls, "__post_init__"):
+        lines.append(" self.__post_init__()")
+    exec("\n".join(lines), names := {"__name__": cls.__module__})
+    init: Any = names["__init__"]
+    init.__qualname__ = f"{cls.__qualname__}.__init__"
+    init.__defaults__ = tuple(x.default for x in fields if x.default is not dataclasses.MISSING)
+    init.__annotations__ = {x.name: x.type for x in fields}
+    return init
+
+
 class _PendingInit:
     """Stands in for `__init__`, and gives way to the real one when it is looked up."""
 
@@ -46,7 +91,7 @@ class _PendingInit:
         self._cls = cls
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        self._cls.__init__ = init = _compile_init(self._cls)
+        self._cls.__init__ = init = _compile_plain_init(self._cls)
         return init.__get__(instance, owner)
 
 

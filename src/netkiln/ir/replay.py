@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -33,6 +33,8 @@ class Replay:
 
     dims: dict[Expr, Dim] = field(default_factory=dict)
     """What the old graph's symbols stand for in the new one."""
+    _rebuilt: Collection[Node] = field(default=(), init=False)
+    """The nodes of a graph that is being rebuilt whole, checks and all."""
 
     def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         """The graph's outputs for these inputs. The symbols of its inputs must be in `dims`, unless they stay."""
@@ -60,12 +62,15 @@ class Replay:
             case If(then, otherwise):
                 condition, *captured = (x for x in inputs if x is not None)
                 return cond(condition, lambda: self.inline(then, captured), lambda: self.inline(otherwise, captured))
-            case Loop() as op:
-                return self._emit_loop(op, *(x for x in inputs if x is not None))
+            case Loop() as repeated:
+                return self._emit_loop(repeated, *(x for x in inputs if x is not None))
             case Deferred(lacks=()) as deferred:
                 with suppress(NotStaticError):
                     return deferred.translate(inputs)
-        return current_builder().add(node.op.substitute(self.dims), inputs, node.compute, node.implementation)
+        op = node.op.substitute(self.dims) if self.dims else node.op
+        if node in self._rebuilt:
+            return current_builder().repeat(node, op, inputs)
+        return current_builder().add(op, inputs, node.compute, node.implementation)
 
     def _emit_loop(self, op: Loop, limit: Value, condition: Value, *inputs: Value) -> Sequence[Value]:
         initial, captured = inputs[: op.carried], inputs[op.carried :]
@@ -93,6 +98,7 @@ def rebuild(
 ) -> Graph:
     """A new graph with the same meaning. `types` narrows inputs' types, and `values` turns inputs into constants."""
     replay, types, values = replay or Replay(), types or {}, values or {}
+    replay._rebuilt = set(graph.walk())
     with Builder(transform=transform, optimistic=optimistic) as builder:
         given = {name: TensorType(array.dtype, array.shape) for name, array in values.items()}
         for name, type in {**types, **given}.items():

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from netkiln.ir.dims import Dim, Expr, substitute
+from netkiln.ir.dims import Dim, Expr, product, substitute
 from netkiln.ir.dtypes import NAMES, DType
+from netkiln.ir.records import computed_once, record
 
 Shape: TypeAlias = "tuple[Dim, ...]"
 
@@ -16,10 +17,15 @@ def show_shape(shape: Shape) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class TensorType:
     dtype: DType
     shape: Shape
+
+    @computed_once
+    def size(self) -> Dim:
+        """The count of elements."""
+        return product(self.shape)
 
     def dims(self) -> Iterator[Dim]:
         return iter(self.shape)

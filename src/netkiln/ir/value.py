@@ -43,6 +43,8 @@ class Value:
 
     @property
     def dtype(self) -> DType:
+        if isinstance(self.type, TensorType):
+            return self.type.dtype
         if isinstance(self.type, OptionalType):
             raise ModelError(f"a tensor is needed, not {self.type}")
         if self.type.dtype is None:
@@ -63,7 +65,7 @@ class Value:
 
     @property
     def size(self) -> Dim:
-        return product(self.shape)
+        return self.type.size if isinstance(self.type, TensorType) else product(self.shape)
 
     def axis(self, axis: int) -> int:
         """The axis counted from the front."""

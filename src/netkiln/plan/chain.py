@@ -13,13 +13,12 @@ those round it. Kernels are given an address at which the whole value would star
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from netkiln import ir
 from netkiln.ir import Dim, dims
+from netkiln.ir.records import computed_once, record
 from netkiln.plan.launch import THREADS, Kernel
 from netkiln.plan.regions import Cut, Need, Work
 
@@ -64,7 +63,7 @@ class Prospects(NamedTuple):
     """The cost of a seam, in hundredths of a step."""
 
 
-@dataclass(frozen=True)
+@record
 class Chain(Kernel):
     """The rows of its work are the steps of all the samples."""
 
@@ -87,7 +86,7 @@ class Chain(Kernel):
     def symbols(self) -> frozenset[ir.Symbol]:
         return frozenset[ir.Symbol]().union(*(stage.kernel.symbols for stage in self.stages))
 
-    @functools.cached_property
+    @computed_once
     def work(self) -> Work:
         ticks = sum(stage.kernel.work.ticks for stage in self.stages)
         return Work(ticks, Cut(self.samples * self.steps, least=self.band))

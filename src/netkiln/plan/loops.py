@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from netkiln.ir import Dim, dims
+from netkiln.ir.records import computed_once, record
 from netkiln.plan.regions import Cut, Need, Work, needs_of_store
 from netkiln.plan.template import StoringKernel
 from netkiln.plan.terms import (
@@ -36,7 +36,7 @@ SHORT_STRIDE = 4
 _TICKS_PER_ROW = 8
 
 
-@dataclass(frozen=True)
+@record
 class Loops(StoringKernel):
     """Vectors run along the last inner loop. With no inner loop they run along the reductions instead."""
 
@@ -48,7 +48,7 @@ class Loops(StoringKernel):
     def nest(self) -> tuple[Var, ...]:
         return self.outer + self.inner
 
-    @functools.cached_property
+    @computed_once
     def _reductions(self) -> list[Reduced]:
         return [term for term in self.store.walk() if isinstance(term, Reduced)]
 
@@ -62,7 +62,7 @@ class Loops(StoringKernel):
         """Whether each lane of a vector has a reduction of its own."""
         return not self.reduces_each_row and any(term.over for term in self._reductions)
 
-    @functools.cached_property
+    @computed_once
     def interleaved(self) -> tuple[Var, ...]:
         """The last loops, if together they are so short that the one round them should fill the vectors."""
         count = next((n for n in (2, 1) if n < len(self.nest) and _is_short(_volume(self.nest[-n:]))), 0)
@@ -73,7 +73,7 @@ class Loops(StoringKernel):
         is_near = all(_is_short(term.index.stride(long)) for term in self.store.walk() if isinstance(term, Load))
         return tuple(short) if is_dense and is_near and not _is_short(long.extent) else ()
 
-    @functools.cached_property
+    @computed_once
     def across(self) -> Var | None:
         """An outer loop along which loads are dense that would otherwise gather, as in a transpose."""
         if not self._may_be_rearranged or self.interleaved:
@@ -100,7 +100,7 @@ class Loops(StoringKernel):
         """Whether it is a single elementwise loop. Each element is then a row of the work."""
         return not self.outer and len(self.inner) == 1 and not self._reductions
 
-    @functools.cached_property
+    @computed_once
     def stretched(self) -> Var | None:
         """The loop whose stretches are the columns of the work, if there is one."""
         if self.interleaved:
@@ -115,7 +115,7 @@ class Loops(StoringKernel):
     def stretch(self) -> int:
         return _STRETCH if self.across is None else _TRANSPOSED_STRETCH
 
-    @functools.cached_property
+    @computed_once
     def counted(self) -> tuple[Var, ...]:
         """The loops whose positions are the rows of the work."""
         if self.interleaved:
@@ -133,7 +133,7 @@ class Loops(StoringKernel):
     def _cuts_inner(self) -> bool:
         return bool(self.inner) and not self.reduces_each_row
 
-    @functools.cached_property
+    @computed_once
     def work(self) -> Work:
         rows = _volume(self.counted)
         ticks = dims.floordiv(self.flops + 4 * self._count(Load), 8)
@@ -143,7 +143,7 @@ class Loops(StoringKernel):
         # Threads that share a row each pay for starting it, and fetch each other's parts by mistake.
         return Work(ticks + _TICKS_PER_ROW * rows, Cut(rows), Cut(columns, overhead=8 * _TICKS_PER_ROW * rows))
 
-    @functools.cached_property
+    @computed_once
     def needs(self) -> Sequence[Need]:
         return needs_of_store(self.store, [(var, Axis(var.extent, 0)) for var in self.counted])
 
@@ -155,7 +155,7 @@ class Loops(StoringKernel):
     def result_size(self) -> Dim:
         return _volume(self.nest)
 
-    @functools.cached_property
+    @computed_once
     def flops(self) -> Dim:
         return self._count(Apply)
 

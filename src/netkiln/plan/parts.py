@@ -5,13 +5,12 @@ Each part keeps its own generic kernel. Those differ only in their arguments, so
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from netkiln import ir
 from netkiln.ir import Dim, Node, Value, dims
+from netkiln.ir.records import computed_once, record
 from netkiln.plan.launch import Kernel, buffers_of, launch_node, launch_of
 from netkiln.plan.regions import Cut, Work
 
@@ -31,7 +30,7 @@ class Part(NamedTuple):
     """How many rows of its own work go with each row of the whole."""
 
 
-@dataclass(frozen=True)
+@record
 class Parts(Kernel):
     """The rows of its work are the Concat's, and the columns are the parts."""
 
@@ -42,11 +41,11 @@ class Parts(Kernel):
     def result_size(self) -> Dim:
         return sum(part.kernel.result_size for part in self.parts)
 
-    @functools.cached_property
+    @computed_once
     def symbols(self) -> frozenset[ir.Symbol]:
         return frozenset[ir.Symbol]().union(*(part.kernel.symbols for part in self.parts))
 
-    @functools.cached_property
+    @computed_once
     def work(self) -> Work:
         ticks = sum(part.kernel.work.ticks for part in self.parts)
         # Threads that share out the parts write to the same lines of cache, so rows are the better cut.

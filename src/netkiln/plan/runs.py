@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from netkiln import ir
 from netkiln.ir import Node, Value
+from netkiln.ir.records import computed_once
 from netkiln.plan.estimates import Caches, Estimates
 from netkiln.plan.launch import Launch
 from netkiln.plan.liveness import Liveness
@@ -23,7 +23,7 @@ class Block:
         self.graph, self.nodes, self.caches, self.estimates = graph, graph.nodes, caches, estimates
         self.is_outermost = is_outermost
 
-    @functools.cached_property
+    @computed_once
     def conditions(self) -> dict[Node, list[int]]:
         """Launches that serve different outputs stay apart, so that a run can skip those that it does not need."""
         return conditions_of(self.graph) if self.is_outermost else {}
@@ -32,7 +32,7 @@ class Block:
         (own,), (other,) = (self.conditions.get(node, [_EVERY_OUTPUT]) for node in (first, second))
         return bool(own & other)
 
-    @functools.cached_property
+    @computed_once
     def lifetimes(self) -> dict[Value, tuple[int, int]]:
         return Liveness(self.nodes).lifetimes(self.nodes, self.graph.outputs.values())
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from netkiln import ir
 from netkiln.ir import Dim, DType
+from netkiln.ir.records import record
 from netkiln.plan.launch import Kernel
 from netkiln.plan.regions import Cut, Work
 from netkiln.plan.template import StoringKernel
 from netkiln.plan.terms import Store, Var
 
 
-@dataclass(frozen=True)
+@record
 class LineKernel(Kernel):
     """Prefix or Sort along the last axis. Its buffers are the input, the output and, for a sort, a spare output."""
 
@@ -38,7 +37,7 @@ class LineKernel(Kernel):
         return self.op.name
 
 
-@dataclass(frozen=True)
+@record
 class Updates(StoringKernel):
     """Stores that may hit one place twice, so one thread does them row by row."""
 

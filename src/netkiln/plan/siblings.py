@@ -9,14 +9,13 @@ how rotary positions, which mix the columns of one head, are applied to Q and K.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from netkiln import ir
 from netkiln.ir import Dim, Node, Value, dims
+from netkiln.ir.records import computed_once, record
 from netkiln.plan.launch import Kernel, Launch, buffers_of, launch_node, launch_of
 from netkiln.plan.loops import Loops
 from netkiln.plan.regions import Cut, Need, Work, equal_parts
@@ -44,7 +43,7 @@ class Sibling(NamedTuple):
     """If not 0, it is a generic kernel, each of whose rows is so many columns of one of the product's rows."""
 
 
-@dataclass(frozen=True)
+@record
 class Together(Kernel):
     siblings: tuple[Sibling, ...]
     width: int
@@ -58,7 +57,7 @@ class Together(Kernel):
     def symbols(self) -> frozenset[ir.Symbol]:
         return frozenset[ir.Symbol]().union(*(sibling.kernel.symbols for sibling in self.siblings))
 
-    @functools.cached_property
+    @computed_once
     def work(self) -> Work:
         works = [sibling.kernel.work for sibling in self.siblings]
         leader = self.siblings[0].kernel
@@ -69,7 +68,7 @@ class Together(Kernel):
         columns = Cut(math.ceil(end / self.width), least=least, overhead=works[0].columns.overhead)
         return Work(sum(work.ticks for work in works), rows, columns)
 
-    @functools.cached_property
+    @computed_once
     def needs(self) -> Sequence[Need]:
         return [
             need._replace(slot=sibling.slots[need.slot]) for sibling in self.siblings for need in sibling.kernel.needs

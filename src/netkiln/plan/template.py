@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from netkiln import ir
 from netkiln.ir import Dim, DType, dims
+from netkiln.ir.records import computed_once, record
 from netkiln.plan.launch import Kernel
 from netkiln.plan.regions import Need, Work, needs_of_store
 from netkiln.plan.terms import Load, Store, Total, Var
@@ -94,12 +93,12 @@ class StoringKernel(Kernel):
     def slot_count(self) -> int:
         return 1 + max(term.slot for term in self.store.walk() if isinstance(term, Load | Store))
 
-    @functools.cached_property
+    @computed_once
     def symbols(self) -> frozenset[ir.Symbol]:
         return ir.symbols_of([*self.store.dims(), *self.sizes])
 
 
-@dataclass(frozen=True)
+@record
 class Scheduled(StoringKernel):
     """A template with its epilogue, which is a store of an expression in the coordinates and the template's total."""
 
@@ -119,11 +118,11 @@ class Scheduled(StoringKernel):
     def result_size(self) -> Dim:
         return dims.product(self.template.extents)
 
-    @functools.cached_property
+    @computed_once
     def work(self) -> Work:
         return self.template.work
 
-    @functools.cached_property
+    @computed_once
     def needs(self) -> Sequence[Need]:
         described = self.template.input_needs
         # The epilogue may read one of the template's inputs too, and must not be taken to speak for the template.

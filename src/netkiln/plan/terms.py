@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from netkiln import ir
 from netkiln.ir import Dim, DType, dims
 from netkiln.ir.primitives import Combiner
-from netkiln.ir.records import make_record
+from netkiln.ir.records import computed_once, make_record
 
 _T = TypeVar("_T", bound="Term")
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -34,20 +34,20 @@ class Term(metaclass=_Interning):
     def __init_subclass__(cls) -> None:
         make_record(cls, eq=False, at_once=False)
 
-    @functools.cached_property
+    @computed_once
     def fields(self) -> tuple[Any, ...]:
         return tuple(getattr(self, name) for name in self.__match_args__)
 
-    @functools.cached_property
+    @computed_once
     def parts(self) -> tuple[Term, ...]:
         return tuple(leaf for leaf in _leaves(self.fields) if isinstance(leaf, Term))
 
-    @functools.cached_property
+    @computed_once
     def variables(self) -> frozenset[Var]:
         """The loop variables that it depends on."""
         return frozenset[Var]().union(*(part.variables for part in self.parts))
 
-    @functools.cached_property
+    @computed_once
     def can_fail(self) -> bool:
         is_checked = isinstance(self, Lookup) and self.check != UNCHECKED
         return is_checked or any(part.can_fail for part in self.parts)
@@ -56,7 +56,7 @@ class Term(metaclass=_Interning):
         """Itself and all its parts, each once."""
         return self, *self._descendants
 
-    @functools.cached_property
+    @computed_once
     def _descendants(self) -> tuple[Term, ...]:
         found: dict[Term, None] = {}
         pending = list(self.parts)
@@ -94,7 +94,7 @@ class Var(Atom):
     def bound(self) -> Dim:
         return self.extent
 
-    @functools.cached_property
+    @computed_once
     def variables(self) -> frozenset[Var]:
         return frozenset([self])
 
@@ -182,7 +182,7 @@ class Index(Term):
             return self
         return Index(tuple((atom, own * factor) for atom, own in self.items if factor != 0), self.offset * factor)
 
-    @functools.cached_property
+    @computed_once
     def span(self) -> tuple[Dim, Dim]:
         """The least and the greatest value, wherever no extent is 0."""
         least = most = self.offset
@@ -290,7 +290,7 @@ class Reduced(Scalar):
     over: tuple[Var, ...]
     body: Scalar
 
-    @functools.cached_property
+    @computed_once
     def variables(self) -> frozenset[Var]:
         return self.body.variables - set(self.over)
 

@@ -6,19 +6,19 @@ import inspect
 import typing
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from netkiln import ir
 from netkiln.errors import Error, NotStaticError
 from netkiln.ir import Graph, Node, Value
+from netkiln.ir.records import record
 from netkiln.rewrite.patterns import Pattern, trace
 
 _Function = TypeVar("_Function", bound=Callable[..., Value | None])
 _DEEPEST = 40  # rules that fire on each other's results this many times over are going round in circles
 
 
-@dataclass(frozen=True)
+@record
 class Rule:
     pattern: Pattern
     roots: tuple[type[ir.Op], ...]
@@ -27,7 +27,7 @@ class Rule:
     for_compiling: bool
 
 
-@dataclass(frozen=True)
+@record
 class Firing:
     rule: str
     origin: ir.Origin | None

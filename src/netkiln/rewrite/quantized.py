@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from netkiln import ir
 from netkiln.ir import F32, I32, INTEGERS, Value
 from netkiln.ir.dims import ceildiv
 from netkiln.ir.dtypes import bit_width, limits
+from netkiln.ir.records import record
 from netkiln.ops.activations import Clip, Relu
 from netkiln.ops.convolution import Conv
 from netkiln.ops.pooling import MaxPool
@@ -34,7 +35,7 @@ _DEEPEST_PRODUCT = 2**31 // 255**2
 _LONGEST_CHAIN = 6
 
 
-@dataclass(frozen=True)
+@record
 class Integers:
     """What a float tensor was dequantised from. `axis` is None when one scale serves all."""
 

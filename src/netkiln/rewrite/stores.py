@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from netkiln import ir
 from netkiln.ir import Dim, Shape, Value, dims
+from netkiln.ir.records import record
 from netkiln.packing import NO_AXIS
 
 
@@ -17,7 +17,7 @@ def _spliced(x: Value, start: Dim, gone: Dim, *new: Value) -> Value:
     return ir.concat([part for part in (x[:start], *new, x[start + gone :]) if part.shape[0] != 0] or [x[:0]])
 
 
-@dataclass(frozen=True)
+@record
 class Stacked:
     """Elements of one shape, along the first axis."""
 
@@ -59,7 +59,7 @@ class Stacked:
         return moved.reshape(*moved.shape[:axis], self.length * moved.shape[axis + 1], *moved.shape[axis + 2 :])
 
 
-@dataclass(frozen=True)
+@record
 class Ragged:
     """Elements flattened one after another, and a row of sizes for each."""
 

@@ -54,7 +54,8 @@ class Compiler:
     def __init__(self, options: Options, title: str, target: Target | None = None) -> None:
         self.options, self.title, self.target = options, title, target or host_target()
         self._progress = Progress(title)
-        self._objects = Objects(self.target, min(default_threads(), _MOST_THREADS))
+        # The calling thread keeps a core for itself, and compiles kernels too once it has nothing else to do.
+        self._objects = Objects(self.target, min(max(default_threads() - 1, 1), _MOST_THREADS))
         self._on_exit = ExitStack()
 
     def __enter__(self) -> Self:
@@ -69,11 +70,11 @@ class Compiler:
     def _stage(self, doing: str) -> None:
         self._progress.stage = doing
 
-    def read(self, path: Path) -> ir.Graph:
+    def read(self, path: Path, snapshots: dict[Path, memoryview] | None = None) -> ir.Graph:
         self._stage("reading")
         self._objects.uses_disk = True
         self._objects.request(interpreter_text(self.target))  # LLVM needs no GIL, so it works beside the reader
-        return formats.read(path, dict(self.options.shapes), self.options.signature)
+        return formats.read(path, dict(self.options.shapes), self.options.signature, snapshots)
 
     def plan(self, graph: ir.Graph) -> ir.Graph:
         self._stage("planning")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from netkiln import formats, plugins
+from netkiln.background import meanwhile
 from netkiln.errors import Error, ModelError
-from netkiln.files import pinned, recording_sources, temporary_folder
+from netkiln.files import mapped, pinned, recording_sources, temporary_folder
 from netkiln.runtime import cache
 from netkiln.runtime.builds import Build, Options, Variant
 from netkiln.runtime.families import HOST, identity, runnable_targets
@@ -94,8 +96,9 @@ class FileSource:
         return self._find(variant, digest_of_extensions())
 
     def compile(self, variant: Variant, inputs: Mapping[str, Any]) -> Build:
-        from netkiln.runtime.compiler import Compiler
-        from netkiln.runtime.export.targets import target_named
+        with _snapshot_meanwhile(self._path) as snapshots:  # the system copies a large file while Python imports
+            from netkiln.runtime.compiler import Compiler
+            from netkiln.runtime.export.targets import target_named
 
         plugins.load()
         extensions = digest_of_extensions()  # before their code runs, as a later process will find them
@@ -103,7 +106,7 @@ class FileSource:
         with Compiler(self.options, str(self._path), target) as compiler:
             with recording_sources() as noted:
                 try:
-                    graph = compiler.read(self._path)
+                    graph = compiler.read(self._path, snapshots)
                 except Error as error:
                     error.file = self.name if error.file == str(self._path) else error.file
                     raise
@@ -126,6 +129,20 @@ class FileSource:
     def _require_unchanged(self) -> None:
         if content_digest(self._path, survey(self._path, self._files, self._files)) != self.content:
             raise ModelError("the model has changed on disk while it was in use; compile it again")
+
+
+@contextmanager
+def _snapshot_meanwhile(path: Path) -> Iterator[dict[Path, memoryview]]:
+    """Once the block has ended, the mapping holds the file's snapshot, if its reader takes one."""
+    snapshots: dict[Path, memoryview] = {}
+
+    def take(file: Path) -> None:
+        with suppress(Error):  # the reader meets it again
+            if formats.detect(file) in (formats.ONNX, formats.TFLITE):
+                snapshots[file] = mapped(file)
+
+    with meanwhile(take, [path] if os.path.isfile(path) else []):
+        yield snapshots
 
 
 def build_key(

@@ -2,44 +2,33 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 
 from netkiln.backends.cpu.llvm.emit import Function, Module
 from netkiln.backends.cpu.llvm.values import ADDRESS, I32, I64
 from netkiln.backends.cpu.target import Target
-from netkiln.backends.cpu.templates.attention.code import emit_attention, emit_partial_attention
 from netkiln.backends.cpu.templates.attention.plan import PartialAttention, TiledAttention
 from netkiln.backends.cpu.templates.calls import Entry, Routine
 from netkiln.backends.cpu.templates.chain import emit_chain
-from netkiln.backends.cpu.templates.channelwise.code import emit_channelwise
 from netkiln.backends.cpu.templates.channelwise.plan import Channelwise
 from netkiln.backends.cpu.templates.compaction import Compaction, emit_compaction
 from netkiln.backends.cpu.templates.expressions import Evaluator
 from netkiln.backends.cpu.templates.loops.lines import emit_lines
 from netkiln.backends.cpu.templates.loops.nest import emit_loops, emit_updates
 from netkiln.backends.cpu.templates.parts import emit_parts
-from netkiln.backends.cpu.templates.pixelwise.code import emit_pixelwise
 from netkiln.backends.cpu.templates.pixelwise.plan import Pixelwise
 from netkiln.backends.cpu.templates.product.code import emit_product
 from netkiln.backends.cpu.templates.product.experts import ExpertProduct
 from netkiln.backends.cpu.templates.product.plan import Product
 from netkiln.backends.cpu.templates.ranking.plan import ColumnSelection, Selection, ShortSelection, Suppression
-from netkiln.backends.cpu.templates.ranking.selection import emit_column_selection, emit_selection, emit_short_selection
-from netkiln.backends.cpu.templates.ranking.suppression import emit_suppression
-from netkiln.backends.cpu.templates.recurrence.code import emit_recurrence
 from netkiln.backends.cpu.templates.recurrence.plan import Recurrence
-from netkiln.backends.cpu.templates.rounding.code import emit_rounding
 from netkiln.backends.cpu.templates.rounding.plan import RoundedRows
-from netkiln.backends.cpu.templates.running.code import emit_running
 from netkiln.backends.cpu.templates.running.plan import Running
-from netkiln.backends.cpu.templates.sampling.code import emit_plane_sampling, emit_sampling
 from netkiln.backends.cpu.templates.sampling.plan import PlaneSampling, Sampling
-from netkiln.backends.cpu.templates.softmax.code import emit_softmax
 from netkiln.backends.cpu.templates.softmax.plan import RowSoftmax
 from netkiln.backends.cpu.templates.together import emit_together
-from netkiln.backends.cpu.templates.trees.code import emit_tree_walk
 from netkiln.backends.cpu.templates.trees.plan import TreeWalk
-from netkiln.backends.cpu.templates.winograd.code import emit_winograd
 from netkiln.backends.cpu.templates.winograd.plan import Winograd
 from netkiln.plan.chain import Chain
 from netkiln.plan.launch import Kernel
@@ -49,29 +38,36 @@ from netkiln.plan.serial import LineKernel, Updates
 from netkiln.plan.siblings import Together
 from netkiln.plan.template import Scheduled
 
+
+def _when_needed(name: str) -> Callable[..., None]:
+    """A generator in the package of templates. Its module is imported only for a model that has such a kernel."""
+    module, function = f"netkiln.backends.cpu.templates.{name}".split(":")
+    return lambda *arguments: getattr(importlib.import_module(module), function)(*arguments)
+
+
 _GENERATORS: dict[type, Callable[..., None]] = {
     Loops: emit_loops,
     Updates: emit_updates,
     LineKernel: emit_lines,
-    Selection: emit_selection,
-    ColumnSelection: emit_column_selection,
-    ShortSelection: emit_short_selection,
-    Suppression: emit_suppression,
-    Recurrence: emit_recurrence,
-    Sampling: emit_sampling,
-    PlaneSampling: emit_plane_sampling,
+    Selection: _when_needed("ranking.selection:emit_selection"),
+    ColumnSelection: _when_needed("ranking.selection:emit_column_selection"),
+    ShortSelection: _when_needed("ranking.selection:emit_short_selection"),
+    Suppression: _when_needed("ranking.suppression:emit_suppression"),
+    Recurrence: _when_needed("recurrence.code:emit_recurrence"),
+    Sampling: _when_needed("sampling.code:emit_sampling"),
+    PlaneSampling: _when_needed("sampling.code:emit_plane_sampling"),
     Compaction: emit_compaction,
-    Running: emit_running,
+    Running: _when_needed("running.code:emit_running"),
     Product: emit_product,
     ExpertProduct: emit_product,
-    Winograd: emit_winograd,
-    Pixelwise: emit_pixelwise,
-    RoundedRows: emit_rounding,
-    RowSoftmax: emit_softmax,
-    Channelwise: emit_channelwise,
-    TiledAttention: emit_attention,
-    PartialAttention: emit_partial_attention,
-    TreeWalk: emit_tree_walk,
+    Winograd: _when_needed("winograd.code:emit_winograd"),
+    Pixelwise: _when_needed("pixelwise.code:emit_pixelwise"),
+    RoundedRows: _when_needed("rounding.code:emit_rounding"),
+    RowSoftmax: _when_needed("softmax.code:emit_softmax"),
+    Channelwise: _when_needed("channelwise.code:emit_channelwise"),
+    TiledAttention: _when_needed("attention.code:emit_attention"),
+    PartialAttention: _when_needed("attention.code:emit_partial_attention"),
+    TreeWalk: _when_needed("trees.code:emit_tree_walk"),
 }
 
 

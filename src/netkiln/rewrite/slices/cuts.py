@@ -113,18 +113,11 @@ def _before_reshape(source: Shape, result: Shape, cut: Cut) -> dict[int, Cut] | 
     outside = dims.product(result[: cut.axis]) * cut.before
     inside = dims.product(result[cut.axis + 1 :]) * cut.after
     for axis, length in enumerate(source):
-        before = _exact_quotient(outside, dims.product(source[:axis]))
-        after = _exact_quotient(inside, dims.product(source[axis + 1 :]))
+        before = dims.divide_exactly(outside, dims.product(source[:axis]))
+        after = dims.divide_exactly(inside, dims.product(source[axis + 1 :]))
         if before is not None and after is not None and before * cut.size * after == length:
             return {0: cut._replace(axis=axis, before=before, after=after)}
     return None
-
-
-def _exact_quotient(total: Dim, divisor: Dim) -> Dim | None:
-    if divisor == 0:
-        return None
-    quotient = dims.floordiv(total, divisor)
-    return quotient if quotient * divisor == total else None
 
 
 def taken(x: Value, cut: Cut) -> Value:
