@@ -267,7 +267,7 @@ class Builder:
         """The graph of the nodes that these outputs need. `details` are Graph's other fields."""
         results = {name: self.adopt(value) for name, value in outputs.items()}
         nodes = self.entry_checks + needed_nodes(self.nodes, results.values())
-        return Graph(dict(self.inputs), results, nodes, dict(self.declared), **details)
+        return Graph(dict(self.inputs), results, nodes, dict(self.declared), is_typed=True, **details)
 
 
 class _AtOrigin:

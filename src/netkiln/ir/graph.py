@@ -88,6 +88,8 @@ class Graph:
 
     A graph with defaults also takes `overridden`, the names of those that are to be inputs.
     """
+    is_typed: bool = False
+    """Whether a builder made it. The types of any other, such as one that a file spells out, are not trusted."""
 
     def __str__(self) -> str:
         return ir.show(self)

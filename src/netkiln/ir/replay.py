@@ -98,7 +98,7 @@ def rebuild(
 ) -> Graph:
     """A new graph with the same meaning. `types` narrows inputs' types, and `values` turns inputs into constants."""
     replay, types, values = replay or Replay(), types or {}, values or {}
-    replay._rebuilt = set(graph.walk())
+    replay._rebuilt = set(graph.walk()) if graph.is_typed else ()
     with Builder(transform=transform, optimistic=optimistic) as builder:
         given = {name: TensorType(array.dtype, array.shape) for name, array in values.items()}
         for name, type in {**types, **given}.items():
