@@ -26,8 +26,7 @@ def emit_partial_attention(e: Evaluator, kernel: Scheduled, p: PartialAttention)
         keys = Span(most(chunk * KEY_CHUNK, needed_start.get()), least((chunk + 1) * KEY_CHUNK, needed_stop.get()))
 
         next_batch, next_chunk, next_number = digits(row + 1, radices)
-        all_next_keys = Head(e, p, next_batch, next_number).keys()
-        next_keys = all_next_keys._replace(start=all_next_keys.row(next_chunk * KEY_CHUNK))
+        next_keys = Head(e, p, next_batch, next_number).keys().from_row(next_chunk * KEY_CHUNK)
         few = FewQueries(head)
         with k.when(k.int(keys.size) > 0) as otherwise:
             with k.loop(0, head.query_count, few.group_size) as first:

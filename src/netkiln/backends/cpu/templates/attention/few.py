@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.emit import Variable
 from netkiln.backends.cpu.llvm.spans import Span
-from netkiln.backends.cpu.llvm.values import F32, LINE, Int, Ptr, Val, fma, least, most, select
+from netkiln.backends.cpu.llvm.values import F32, Int, Ptr, Val, fma, least, most, select
 from netkiln.backends.cpu.templates.attention.head import Head, Matrix, prefetch
 from netkiln.backends.cpu.templates.attention.masking import LanesOfKeys
 from netkiln.backends.cpu.templates.attention.plan import KEY_CHUNK, MOST_TOGETHER, TiledAttention, padded
@@ -21,6 +21,7 @@ from netkiln.backends.cpu.templates.expressions import folded
 from netkiln.backends.cpu.templates.softmax.code import greater
 
 _KEYS_TOGETHER = 4
+_ROWS_AHEAD = 24
 _MOST_SUMS_OF_A_QUERY = 8
 _PEAK, _WEIGHT = 0, 1
 """Their places in a partial, after its values."""
@@ -93,26 +94,25 @@ class FewQueries:
         with k.loop(keys.start, keys.stop, _KEYS_TOGETHER) as first:
             rows = [all_keys.row(least(first + nth, keys.stop - 1)) for nth in range(_KEYS_TOGETHER)]
             sums = self._zeros(_KEYS_TOGETHER)
-            for nth in range(_KEYS_TOGETHER):  # the values come from memory while the keys are multiplied
-                prefetch(values.row(first + nth), self.p.value_size)
-
-            def add_products(at: Int) -> None:
+            ahead = _row_ahead(keys, first - keys.start, all_keys, values.from_row(keys.start))
+            for nth in range(_KEYS_TOGETHER):
+                prefetch(ahead + nth * all_keys.stride, size)
+            for at in self._each_vector(size):
                 factors = [(self.queries.row(member) + at).load(self.lanes) for member in range(self.group_size)]
                 for nth, row in enumerate(rows):
                     part = head.load(row, size, at)
                     for factor, totals in zip(factors, sums, strict=True):
                         totals[nth].set(fma(part, factor, totals[nth].get()))
-
-            self._for_each_vector(size, add_products)
             for member, totals in enumerate(sums):
                 (self.scores.row(member) + (first - keys.start)).store(_four_totals([x.get() for x in totals]))
 
-    def _for_each_vector(self, size: int, body: Callable[[Int], None]) -> None:
+    def _each_vector(self, size: int) -> Iterator[Int]:
+        """Yields for each copy of a loop's body: one for whole vectors, and one for a remainder."""
         whole = size - size % self.lanes
         with self.k.loop(0, whole, self.lanes) as at:
-            body(at)
+            yield at
         if whole < size:
-            body(whole)
+            yield whole
 
     def _soften(self, query: Int, keys: Span, scores: Ptr, partial: Ptr) -> None:
         """Turns one query's scores into weights."""
@@ -148,8 +148,8 @@ class FewQueries:
             sums = self._zeros(len(own_starts))
             with k.loop(keys.size) as key:
                 row = values.row(keys.start + key)
-                if next_keys is not None:
-                    self._fetch_share(next_keys.row(key), number, passes)
+                if number == 0 and next_keys is not None:
+                    prefetch(_row_ahead(keys, key, values, next_keys), size)
                 weights = [own[key].splat(self.lanes) for own in weight_rows]
                 for nth, at in enumerate(own_starts):
                     part = head.load(row, size, at)
@@ -159,11 +159,15 @@ class FewQueries:
                 for at, total in zip(own_starts, totals, strict=True):
                     (partials.row(place) + at).store(total.get())
 
-    def _fetch_share(self, key: Ptr, number: int, count: int) -> None:
-        """Fetches one of so many parts of a key, so that the stream from memory never pauses."""
-        lines = range(0, self.p.head_size, LINE // self.p.key_dtype.itemsize)
-        for at in lines[number * len(lines) // count : (number + 1) * len(lines) // count]:
-            (key + at).prefetch(2)
+
+def _row_ahead(keys: Span, number: Int, rows: Matrix, following: Matrix) -> Ptr:
+    """The row to fetch while one of the span's is multiplied. Past the span's end, it is one of those that follow.
+
+    The stream from memory thus never pauses. A short distance measured better than a whole chunk's.
+    """
+    later = rows.start.address.k.int(number + _ROWS_AHEAD)
+    own, other = rows.row(keys.start + later), following.row(later - keys.size)
+    return Ptr(select(later < keys.size, own.address, other.address), own.element)
 
 
 def join_partials(head: Head, p: TiledAttention, query: Int, partials: Matrix, count: Int) -> None:

@@ -21,6 +21,9 @@ class Matrix(NamedTuple):
     def row(self, number: Int) -> Ptr:
         return self.start + number * self.stride
 
+    def from_row(self, number: Int) -> Matrix:
+        return Matrix(self.row(number), self.stride)
+
 
 class QueryRows(NamedTuple):
     """The queries of one key head, or their results."""

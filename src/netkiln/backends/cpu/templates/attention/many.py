@@ -170,8 +170,8 @@ class _Tile:
 
     def attend(self, block: _Block, span: Span, is_cold: Truth) -> None:
         k, p, group, height = self.k, self.p, self.group, self.shape.rows
-        keys = block.keys._replace(start=block.keys.row(span.start - block.first))
-        values = block.values._replace(start=block.values.row(quotient(span.start - block.first, group)))
+        keys = block.keys.from_row(span.start - block.first)
+        values = block.values.from_row(quotient(span.start - block.first, group))
         with k.loop(0, span.size, height) as key:
             with k.when(is_cold), k.loop(key, key + height) as later:
                 prefetch(keys.row(later + 2 * height), p.head_size // group)
