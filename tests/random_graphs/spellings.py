@@ -9,6 +9,7 @@ from netkiln.ir import dims
 from netkiln.ops.activations import Clip, Sigmoid
 from netkiln.ops.arithmetic import IsNan, Reciprocal, Rsqrt
 from netkiln.ops.attention import Attention
+from netkiln.ops.indexing import ScatterND
 from netkiln.ops.normalization import InstanceNorm, Softmax
 from netkiln.ops.reductions import ReduceMean
 from random_graphs.drawing import MAIN_FLOATS, move
@@ -166,3 +167,14 @@ def rearrangement(d):
     x = x.broadcast_to([2, *x.shape[1:]]) if d.chance(0.3) else x
     moved = d.leaked(x.reshape(x.shape[0] * a * b, c * e).transpose())
     return moved.reshape(*d.near([c, e, x.shape[0] * a, b], [c, e * x.shape[0] * a, b]))
+
+
+@move(1)
+def assignment(d):
+    """x[:, :] = updates, as PyTorch exports it."""
+    rows, columns = d.shape(2)
+    dtype = d.dtype(MAIN_FLOATS)
+    x, updates = d.shaped([rows, columns], dtype), d.shaped([rows, columns], dtype)
+    counts = [ir.iota(rows).reshape(rows, 1), d.near(ir.iota(columns), columns - 1 - ir.iota(columns))]
+    indices = ir.concat([each.broadcast_to([rows, columns]).unsqueeze(2) for each in counts], 2)
+    return ScatterND()(x, indices, updates)

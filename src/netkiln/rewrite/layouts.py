@@ -62,14 +62,12 @@ def broadcast_for_tile(x: Value, tile: Tile, matched: Value) -> Value | None:
     return x.broadcast_to(matched.shape) if only_ones else None
 
 
-def _counts_along(indices: Value, axis: int) -> bool:
-    """Whether each element is its own index on the axis."""
-    shape = indices.shape
-    while indices.node is not None and isinstance(indices.op, Reshape) and indices.shape[-1:] == (1,):
-        source = indices.node.operands[0]
-        if source.shape != indices.shape[:-1] or source.rank <= axis:
-            break
-        indices, shape = source, source.shape
+def _counts_along(part: Value, axis: int) -> bool:
+    """Whether each element is its own index on the axis. The part has one more axis, of size 1, at its end."""
+    if part.node is None or not isinstance(part.op, Reshape) or part.node.operands[0].shape != part.shape[:-1]:
+        indices, shape = part, part.shape
+    else:
+        indices, shape = part.node.operands[0], part.shape[:-1]
     while indices.node is not None and isinstance(indices.op, Broadcast):
         indices = indices.node.operands[0]
     aligned = (1,) * (len(shape) - indices.rank) + indices.shape

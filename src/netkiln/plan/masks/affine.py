@@ -39,7 +39,8 @@ class Affine(NamedTuple):
 
     def is_at_most(self, other: Affine) -> bool:
         """Whether that can be proved for every element."""
-        return (self.steps, self.terms) == (other.steps, other.terms) and dims.proves_at_most(self.offset, other.offset)
+        grows_no_faster = all(own <= others for own, others in zip(self.steps, other.steps, strict=True))
+        return grows_no_faster and self.terms == other.terms and dims.proves_at_most(self.offset, other.offset)
 
     def as_value(self, shape: ir.Shape) -> Value:
         """A narrow int64 value, for a tensor of this shape."""

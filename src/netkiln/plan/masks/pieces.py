@@ -7,7 +7,7 @@ Once each edge has an answer, what is left of a causal mask is a constant, or a 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +44,8 @@ class Pieces(NamedTuple):
         edges = tuple(edge._replace(offset=edge.offset - move.starts[-1]) for edge in moved)
         values = {answers: move.of(x) for answers, x in self.values.items()}
         # Edges that have become equal are one edge from now on.
-        distinct = all_edges([Pieces(edges, values)])
-        return Pieces(distinct, {each: Pieces(edges, values).at(distinct, each) for each in possible_answers(distinct)})
+        distinct = tuple(dict.fromkeys(edges))
+        return _tabulated(distinct, lambda answers: Pieces(edges, values).at(distinct, answers))
 
 
 def all_edges(parts: Sequence[Pieces]) -> tuple[Affine, ...]:
@@ -75,6 +75,10 @@ class Cutter:
     def _cut(self, node: Node, depth: int) -> Pieces | None:
         if isinstance(node.op, ir.Constant):
             return _pieces_of_constant(node.op.array)
+        if isinstance(node.op, ir.Concat):
+            return self._cut_join(node, node.op, depth)
+        if isinstance(node.op, ir.Slice) and node.output.shape[node.op.axis] == 1:
+            return None  # a reader may spread that axis, and the edges would then move along it
         if (move := move_of(node)) is not None:
             return self.pieces_of(node.operands[0], depth).moved(move)
         if not isinstance(node.op, _FOLLOWED):
@@ -93,6 +97,29 @@ class Cutter:
             return None
         values = {each: _applied(node.op, [x.at(edges, each) for x in parts]) for each in possible_answers(edges)}
         return Pieces(edges, values)
+
+    def _cut_join(self, node: Node, op: ir.Concat, depth: int) -> Pieces | None:
+        """The mask for the past, and then that for the new keys. The seam between them is one more edge."""
+        rank = node.output.rank
+        if len(node.operands) != 2 or node.output.axis(op.axis) != rank - 1 or node.output.shape[-1] == 1:
+            return None
+        earlier, later = (self.pieces_of(x, depth) for x in node.operands)
+        if any(x.shape[-1] != 1 for part in (earlier, later) for x in part.values.values()):
+            return None
+        seam = Affine((0,) * rank, node.operands[0].shape[-1])
+        later = later._replace(edges=tuple(edge.plus(seam) for edge in later.edges))
+        edges = tuple(dict.fromkeys((seam, *earlier.edges, *later.edges)))
+        if len(edges) > _MOST_EDGES:
+            return None
+        return _tabulated(edges, lambda answers: (earlier if answers[0] else later).at(edges, answers))
+
+
+def _tabulated(edges: tuple[Affine, ...], value_at: Callable[[Answers], Value]) -> Pieces | None:
+    """None if some answers that a part has ruled out can no longer be ruled out."""
+    try:
+        return Pieces(edges, {answers: value_at(answers) for answers in possible_answers(edges)})
+    except KeyError:
+        return None
 
 
 def _filled(number: object, dtype: ir.DType, rank: int) -> Value:
