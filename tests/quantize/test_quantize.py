@@ -78,6 +78,7 @@ IMAGES = [normal(seed, 2, 3, 8, 8) for seed in range(10, 16)]
     ("options", "least", "operator"),
     [
         ({}, 28, "QuantizeLinear"),
+        ({"tune": False}, 28, "QuantizeLinear"),
         ({"ranges": "minmax", "per_channel": False, "bias_correction": False}, 28, "QuantizeLinear"),
         ({"ranges": "percentile"}, 28, "QuantizeLinear"),
         ({"mode": "dynamic"}, 30, "MatMulInteger"),
@@ -92,7 +93,8 @@ def test_the_result_is_standard_onnx_that_stays_close(tmp_path, options, least, 
     model = onnx.load(path)
     assert {node.domain for node in model.graph.node} == {""}
     assert operator in {node.op_type for node in model.graph.node}
-    assert max(np.prod(t.dims) for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT) <= 40
+    floats = [t.dims for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT]
+    assert all(np.prod(dims) <= 40 or np.prod(dims) == max(dims) for dims in floats)  # scales, biases and gains
     inputs = {"x": np.concatenate(IMAGES)}
     theirs, ours = unsaturated_onnxruntime(path, inputs), only(netkiln.compile(path).run(inputs))
     measured = decibels(theirs, only(evaluate(conv_net(), inputs)))
@@ -165,8 +167,8 @@ def test_only_the_layer_that_loses_accuracy_is_widened():
         normal(0, 16, 16), normal(1, 16, 16) * gains, normal(2, 16, 16) / gains[:, None], normal(3, 16, 16)
     )
     data = normal(4, 200, 16)
-    assert quantize(graph, data).snr < 15
-    result = quantize(graph, data, min_snr=25)
+    assert quantize(graph, data, tune=False).snr < 15
+    result = quantize(graph, data, min_snr=25, tune=False)
     assert result.widened == ["layer2"]
     assert decibels(only(evaluate(result.graph, {"x": data})), only(evaluate(graph, {"x": data}))) >= 25
 
@@ -179,8 +181,8 @@ def test_four_bit_layers_widen_to_eight_when_that_is_enough():
 
 
 def test_a_convolutional_network_reaches_a_high_target():
-    result = quantize(conv_net(), IMAGES, min_snr=40)
-    assert result.snr >= 40
+    result = quantize(conv_net(), IMAGES, min_snr=44)
+    assert result.snr >= 44
     assert 0 < len(result.widened) < len(result.parameters.layers)
 
 
@@ -206,7 +208,7 @@ def test_the_stored_parameter_file_keeps_its_meaning():
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda content: content.update(version=2), "version: Input should be 1"),
+        (lambda content: content.update(version=3), "version: Input should be 1 or 2"),
         (lambda content: content.pop("version"), 'it has no "version"'),
         (lambda content: content["tensors"]["x"].update(scale=0), "tensors: x: scale"),
         (lambda content: content["tensors"]["x"].update(zero_point=300), "300 does not fit u8"),

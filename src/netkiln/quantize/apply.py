@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -12,12 +12,22 @@ from netkiln.ir import F32, I8, I32, Graph, Node, Value
 from netkiln.ir.dtypes import BY_NAME, convert, limits
 from netkiln.ops.convolution import Conv
 from netkiln.ops.quantization import Dequantize, DynamicQuantize, IntegerConv, IntegerMatMul, Quantize, spread
+from netkiln.ops.recurrent import Recurrent
+from netkiln.quantize.balancing import balance
 from netkiln.quantize.layers import Layer, Wiring, find_layers, stored_tensors
+from netkiln.quantize.moves import Moves
 from netkiln.quantize.parameters import LayerParameters, Parameters, TensorParameters
 from netkiln.quantize.weights import RoundedWeights, round_weights
 
 
+def apply_parameters(graph: Graph, parameters: Parameters) -> Graph:
+    balanced = balance(graph, parameters.gains)
+    return ir.rebuild(balanced, replay=Quantizing(balanced, parameters))
+
+
 class Quantizing(ir.Replay):
+    """Rounds the tensors and the weights of a graph that is already balanced."""
+
     def __init__(self, graph: Graph, parameters: Parameters) -> None:
         super().__init__()
         wiring = Wiring(graph)
@@ -28,22 +38,37 @@ class Quantizing(ir.Replay):
         ):
             if unknown := sorted(given.keys() - known):
                 raise InputError(f'the model has no {kind} called "{unknown[0]}"; are these its parameters?')
-        self.choices = {layer: parameters.layers[layer.name] for layer in layers if layer.name in parameters.layers}
-        self.layers = {layer.node: layer for layer in layers}
+        self.choices = {layer: parameters.layers.get(layer.name, LayerParameters()) for layer in layers}
+        self.layers: dict[Node, list[Layer]] = {}
+        for layer in layers:
+            self.layers.setdefault(layer.node, []).append(layer)
         self.tensors = {x: parameters.tensors[name] for x, name in wiring.names.items() if name in parameters.tensors}
-        self.stored = stored_tensors(layer for layer, choice in self.choices.items() if choice.input == "static")
+        self.moves = Moves(wiring, layers) if parameters.placement == "sources" else None
+        self.stored = self.stored_without(set())
+
+    def stored_without(self, widened: Set[str]) -> set[Value]:
+        """The tensors that all readers see rounded, if these layers are left in float."""
+        static = {layer for layer, choice in self.choices.items() if choice.input == "static"}
+        static = {layer for layer in static if layer.name not in widened}
+        return stored_tensors(static) if self.moves is None else self.moves.stored(static, self.choices.keys() - static)
 
     def emit(self, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
-        if layer := self.layers.get(node):
-            return [self.emit_layer(layer, self.choices.get(layer, LayerParameters()), inputs)]
+        layers = self.layers.get(node, [])
+        if layers and not isinstance(node.op, Recurrent):
+            return [self.emit_layer(layers[0], self.choices[layers[0]], inputs)]
         pairs = zip(node.inputs, inputs, strict=True)
-        return super().emit(
-            node, [self.read(old, new) if old is not None and new is not None else new for old, new in pairs]
-        )
+        seen = [self.read(old, new) if old is not None and new is not None else new for old, new in pairs]
+        for layer in layers:
+            seen[layer.position] = self.weights_of(layer, self.choices[layer])
+        return super().emit(node, seen)
+
+    def weights_of(self, layer: Layer, choice: LayerParameters) -> Value:
+        """The weights of a recurrent layer, whose arithmetic stays in float."""
+        return layer.weights if choice.weights == "float" else round_weights(layer, choice).dequantized()
 
     def read(self, old: Value, new: Value) -> Value:
         """What a node other than a layer sees of a tensor."""
-        return _rounded(new, self.tensors.get(old)) if old in self.stored else new
+        return round_tensor(new, self.tensors.get(old)) if old in self.stored else new
 
     def emit_layer(self, layer: Layer, choice: LayerParameters, inputs: Sequence[Value | None]) -> Value:
         rounded = None if choice.weights == "float" else round_weights(layer, choice)
@@ -58,7 +83,7 @@ class Quantizing(ir.Replay):
         if choice.input == "dynamic":
             return self._dynamic(layer, x, rounded, bias)
         tensor = self.tensors.get(layer.input) if choice.input == "static" else None
-        x = _rounded(x, tensor)
+        x = round_tensor(x, tensor)
         if layer.is_matrix:
             return x @ weights if bias is None else x @ weights + bias
         if tensor is not None and rounded is not None and bias is not None:
@@ -80,7 +105,7 @@ def can_be_dynamic(layer: Layer) -> bool:
     return layer.is_matrix or isinstance(layer.node.op, Conv)
 
 
-def _rounded(x: Value, tensor: TensorParameters | None) -> Value:
+def round_tensor(x: Value, tensor: TensorParameters | None) -> Value:
     if tensor is None:
         return x
     dtype = BY_NAME[tensor.dtype]

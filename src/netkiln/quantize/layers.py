@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +11,10 @@ from netkiln.ir import F32, Gather, Graph, MatMul, Node, Reshape, TensorType, Tr
 from netkiln.ops.activations import Clip, Relu
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import MaxPool
+from netkiln.ops.recurrent import Recurrent
+
+_WORK_PER_INPUT = 16
+"""Storing a float and loading it again takes about as long as so many multiply-adds."""
 
 
 class Wiring:
@@ -63,12 +68,26 @@ class Layer:
     name: str
     node: Node
     input: Value | None
-    """The float activation; a look-up has none."""
+    """The float activation; a look-up has none, and a recurrent layer's stays in float."""
     weights: Value
     channel_axis: int
     """The weights' axis that has a scale for each position."""
     result: Value | None = None
     """A convolution's output, after its clamp. Engines run the convolution on integers only if this is quantised."""
+    position: int = 1
+    """The weights' place among the node's inputs."""
+
+    @property
+    def is_depthwise(self) -> bool:
+        return isinstance(op := self.node.op, Conv) and op.groups > 1 and self.weights.shape[1] == 1
+
+    def work(self, input_size: float) -> float:
+        """Roughly how many multiply-adds it takes for an input of so many elements."""
+        assert self.input is not None
+        op = self.node.op
+        positions = input_size / int(self.input.shape[self.input_axis])
+        positions /= math.prod(op.strides) if isinstance(op, Conv) else 1
+        return positions * int(self.weights.size) + _WORK_PER_INPUT * input_size
 
     @property
     def is_matrix(self) -> bool:
@@ -83,13 +102,18 @@ class Layer:
 def find_layers(graph: Graph, wiring: Wiring) -> list[Layer]:
     layers = []
     for node in graph.walk():
+        if isinstance(node.op, Recurrent):
+            for position, role in ((1, "input"), (2, "state")):
+                if _are_weights(weights := node.operands[position]):
+                    name = f"{wiring.names[node.outputs[0]]}/{role}_weights"
+                    layers.append(Layer(name, node, None, weights, 0, position=position))
         if not isinstance(node.op, MatMul | Conv | ConvTranspose | Gather) or node.output.is_constant:
             continue
         x, weights, *_ = node.operands
         name = wiring.names[node.output]
         if isinstance(node.op, Gather):
             if _are_weights(x) and x.rank == 2 and x.axis(node.op.axis) == 0:
-                layers.append(Layer(name, node, None, x, 0))
+                layers.append(Layer(name, node, None, x, 0, position=0))
         elif not _are_weights(weights):
             continue
         elif not isinstance(node.op, MatMul):

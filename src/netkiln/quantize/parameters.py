@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import zlib
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -11,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from netkiln.errors import InputError
 from netkiln.files import write_atomically
-from netkiln.ir.dtypes import BY_NAME, limits
+from netkiln.ir.dtypes import BY_NAME, I8, Array, limits
 
 MAX_GROUP_SIZE = 4096
 _FLOAT32 = np.finfo(np.float32)
@@ -42,7 +44,7 @@ class LayerParameters(_Record):
     """A product by constant weights, or a look-up in them. The defaults leave it as it was."""
 
     input: Literal["static", "dynamic", "float"] = "float"
-    weights: Literal["i8", "i4", "float"] = "float"
+    weights: Literal["i8", "i7", "i4", "float"] = "float"
     per_channel: bool = True
     group_size: Annotated[int, Field(ge=0, le=MAX_GROUP_SIZE)] = 0
     """How many rows of a matrix share a scale; 0 for all of them."""
@@ -52,12 +54,38 @@ class LayerParameters(_Record):
     """Each input channel's mean, from which the bias is corrected."""
     input_squares: list[Annotated[float, Field(ge=0)]] | None = None
     """Each input channel's mean square, which weighs its errors when 4-bit scales are derived."""
+    offsets: str | None = None
+    """What is added to each weight's nearest integer, as `pack_offsets` writes it."""
+    bias_shifts: list[float] | None = None
+    """What is added to each output channel's bias."""
+
+
+def pack_offsets(offsets: Array) -> str:
+    """Signed bytes in the weights' order, as zlib data in Base64. Nearly all are -1, 0 or 1, so they shrink well."""
+    packer = zlib.compressobj(strategy=zlib.Z_RLE)  # a search for longer matches is slow and finds nothing
+    return base64.b64encode(packer.compress(offsets.astype(I8).tobytes()) + packer.flush()).decode()
+
+
+def unpack_offsets(text: str, count: int, layer: str) -> Array:
+    try:
+        content = zlib.decompressobj().decompress(base64.b64decode(text, validate=True), count + 1)
+    except (ValueError, zlib.error):
+        raise InputError(f'the offsets of "{layer}" are damaged') from None
+    if len(content) != count:
+        raise InputError(f'the offsets of "{layer}" are not for {count} weights')
+    return np.frombuffer(content, I8)
 
 
 class Parameters(_Record):
     """The layers' and the activations' parameters, each under the name of the tensor that it gives."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
+    distinct_dims: bool = False
+    """Whether the model is read without assuming that input dims of one name are equal."""
+    placement: Literal["results", "sources"] = "results"
+    """Which tensors all readers see rounded: convolutions' inputs and results, or inputs and their sources."""
+    gains: dict[str, list[Scale]] = {}
+    """A factor for each channel of a source. The other fields describe the model that these have balanced."""
     tensors: dict[str, TensorParameters] = {}
     layers: dict[str, LayerParameters] = {}
 

@@ -34,7 +34,8 @@ class Histogram:
         self.counts = np.zeros(_BINS)
         self.limit = self.least = self.most = 0.0
 
-    def add(self, array: Array) -> None:
+    def add(self, array: Array, share: float = 1) -> None:
+        """Each value stands for `share` of them."""
         values = array[(array != 0) & np.isfinite(array)].astype(F64)
         if not values.size:
             return
@@ -45,7 +46,7 @@ class Histogram:
             self.counts = np.pad(self.counts.reshape(-1, 2).sum(1), _BINS // 4)
             self.limit *= 2
         bins = ((values / self.limit + 1) * (_BINS / 2)).astype(np.intp)
-        self.counts += np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
+        self.counts += share * np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
 
     def range(self, method: RangeMethod, percentile: float, steps: int) -> tuple[float, float]:
         """The interval, always holding 0, to divide into this many steps."""

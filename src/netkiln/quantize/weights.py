@@ -8,11 +8,11 @@ import numpy as np
 
 from netkiln.errors import InputError, ModelError
 from netkiln.ir import F32, Array, Value, constant
-from netkiln.ir.dtypes import BY_NAME, I8, convert, limits
+from netkiln.ir.dtypes import BY_NAME, I8, convert
 from netkiln.ops.convolution import Conv
 from netkiln.ops.quantization import Dequantize
 from netkiln.quantize.layers import Layer
-from netkiln.quantize.parameters import LEAST_SCALE, LayerParameters
+from netkiln.quantize.parameters import LEAST_SCALE, LayerParameters, unpack_offsets
 
 _STRETCHES = (1.0, 0.88, 0.94, 1.06, 1.12, 1.2)
 """Where a group's extreme weight is tried, as a share of the most negative integer."""
@@ -32,12 +32,18 @@ class RoundedWeights:
         return self.layout(constant(self.q), self.scales, zeros)
 
 
+def largest_code(parameters: LayerParameters) -> int:
+    return {"i8": 127, "i7": 63, "i4": 7}[parameters.weights]
+
+
 def round_weights(layer: Layer, parameters: LayerParameters) -> RoundedWeights:
-    weights, dtype, size = layer.weights.constant(), BY_NAME[parameters.weights], parameters.group_size
+    weights, size = layer.weights.constant(), parameters.group_size
+    dtype = I8 if parameters.weights == "i7" else BY_NAME[parameters.weights]
     if not np.isfinite(weights).all():
         raise ModelError(f'the weights of "{layer.name}" are not all finite')
     grouped, axes = _grouped(weights, layer, parameters)
-    least, most = limits(dtype)
+    most = largest_code(parameters)
+    least = -most - 1
     shape = tuple(1 if axis in axes else count for axis, count in enumerate(grouped.shape))
     if parameters.scales is not None:
         scales = _numbers(layer, "scales", parameters.scales, int(np.prod(shape))).reshape(shape)
@@ -46,12 +52,18 @@ def round_weights(layer: Layer, parameters: LayerParameters) -> RoundedWeights:
     else:
         scales = _searched_scales(grouped, axes, least, most, _importance(layer, parameters, grouped))
     q = np.clip(np.rint(grouped / scales), least, most)
+    if parameters.offsets is not None:
+        offsets = unpack_offsets(parameters.offsets, weights.size, layer.name).reshape(weights.shape)
+        q = np.clip(q + _grouped(offsets, layer, parameters)[0], least, most)
 
     def ungrouped(array: Array) -> Array:
         return array.reshape(-1, *weights.shape[1:])[: len(weights)]
 
     means = parameters.input_means
     shift = None if means is None else _mean_output(layer, ungrouped(grouped - q * scales), means)
+    if parameters.bias_shifts is not None:
+        shifts = _numbers(layer, "bias_shifts", parameters.bias_shifts, _output_channels(layer))
+        shift = shifts if shift is None else shift + shifts
     if size:
         layout, scales = Dequantize(0, size), scales[:, 0]
     elif scales.size > 1:
@@ -59,6 +71,12 @@ def round_weights(layer: Layer, parameters: LayerParameters) -> RoundedWeights:
     else:
         layout, scales = Dequantize(), scales.reshape(())
     return RoundedWeights(convert(np.ascontiguousarray(ungrouped(q), I8), dtype), scales, layout, shift)
+
+
+def _output_channels(layer: Layer) -> int:
+    if layer.input is None:
+        raise InputError(f'"{layer.name}" has no bias to shift')
+    return int(layer.node.output.shape[-1 if layer.is_matrix else 1])
 
 
 def _grouped(weights: Array, layer: Layer, parameters: LayerParameters) -> tuple[Array, tuple[int, ...]]:

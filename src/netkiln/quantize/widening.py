@@ -1,115 +1,124 @@
-"""Finds few layers whose widening lifts a quantised model to a wanted SNR."""
+"""Finds cheap layers whose widening lifts a quantised model to a wanted SNR."""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Sequence, Set
-
-import numpy as np
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from netkiln import api, ir
-from netkiln.errors import InputError
-from netkiln.ir import BOOL, FLOATS, Array, Graph, TensorType, Value
+from netkiln.ir import Graph
 from netkiln.quantize.apply import Quantizing
-from netkiln.quantize.layers import Layer, stored_tensors
+from netkiln.quantize.judging import Judge
 from netkiln.quantize.parameters import LayerParameters, Parameters
-from netkiln.quantize.samples import Sample
-from netkiln.quantize.statistics import snr
-from netkiln.runtime.conventions import as_tensor
+from netkiln.runtime.progress import counted
+from netkiln.quantize.switching import Switching
 
-_SWITCHES = "netkiln.quantize.switches"
-
-
-class Judge:
-    """Measures a model against the float one: the SNR of its worst float output, over all the samples."""
-
-    def __init__(self, graph: Graph, samples: Sequence[Sample]) -> None:
-        model = api.compile(graph)
-        self.samples, self.truths = samples, [_tensors(model.run(sample.inputs)) for sample in samples]
-        self.names = [name for name, y in self.truths[0].items() if isinstance(y, np.ndarray) and y.dtype in FLOATS]
-
-    def __call__(self, run: Callable[[dict[str, Array]], dict[str, Array]]) -> float | None:
-        pairs = list(zip(self.truths, [_tensors(run(sample.inputs)) for sample in self.samples], strict=True))
-        return min((snr((true[name], got[name]) for true, got in pairs) for name in self.names), default=None)
+_RANKING_WORK = 4e11
+"""Ranking uses as many samples as take about this many multiply-adds, but at least two."""
+_MOST_RANKING_SAMPLES = 8
+_MOST_RETURNS = 8
+"""So many of the dearest widened layers are tried narrow again."""
+_LEAST_COST = 0.002
+"""As a share of the model's work. Without it, many tiny layers would be widened for next to nothing."""
+_WORTHWHILE = 3.0
+"""When the target is out of reach, layers stay wide only for a gain of so many decibels."""
 
 
-def _tensors(outputs: dict[str, Array]) -> dict[str, Array]:
-    return {name: as_tensor(y) for name, y in outputs.items()}
+@dataclass(frozen=True)
+class Trial:
+    """A quantised model, measured."""
+
+    graph: Graph
+    parameters: Parameters
+    snr: float
+    widened: list[str]
 
 
-class _Switching(Quantizing):
-    """Holds every layer both narrow and wide, chosen by an input, so that one compile serves the whole search."""
+@dataclass
+class Widening:
+    graph: Graph
+    """The float model, balanced."""
+    parameters: Parameters
+    judge: Judge
+    work: Mapping[str, float]
+    """Each layer's multiply-adds, as far as they are known."""
+    progress: bool
 
-    def __init__(self, graph: Graph, narrow: Parameters, wide: dict[str, LayerParameters]) -> None:
-        super().__init__(graph, narrow)
-        self.wide = wide
-        self.places = {
-            item: at for at, item in enumerate([*self.choices, *(x for x in self.tensors if x in self.stored)])
-        }
+    def trial(self, wide: Mapping[str, LayerParameters]) -> Trial:
+        parameters = self.parameters.model_copy(update={"layers": {**self.parameters.layers, **wide}})
+        graph = ir.rebuild(self.graph, replay=Quantizing(self.graph, parameters))
+        return Trial(graph, parameters, self.judge.snr(api.compile(graph).run), list(wide))
 
-    def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-        builder = ir.current_builder()
-        if builder.parent is None and _SWITCHES not in builder.inputs:
-            self.switches = builder.input(_SWITCHES, TensorType(BOOL, (len(self.places),)))
-        return super().inline(graph, arguments)
+    def reach(self, target: float, allowance: float) -> tuple[Trial, list[str]]:
+        """The best trial, and the layers still narrow in it with the most harmful first, if they had to be ranked.
 
-    def read(self, old: Value, new: Value) -> Value:
-        return ir.where(self.switches[self.places[old]], super().read(old, new), new) if old in self.places else new
+        The widened layers have at most `allowance` of the model's work.
+        """
+        first = self.trial({})
+        if first.snr >= target:
+            return first, []
+        wide = self._wide_forms(target)
+        switching = Switching(self.graph, self.parameters, wide)
+        harms, costs = self._harms(switching), self._costs(list(wide))
+        ranked = sorted(wide, key=lambda name: (-harms[name] / costs[name], costs[name]))
+        spent = list(itertools.accumulate(costs[name] for name in ranked))
+        affordable = ranked[: bisect.bisect_right(spent, allowance * spent[-1])] if ranked else []
 
-    def emit_layer(self, layer: Layer, choice: LayerParameters, inputs: Sequence[Value | None]) -> Value:
-        narrow = super().emit_layer(layer, choice, inputs)
-        if layer.name not in self.wide:
-            return narrow
-        wide = super().emit_layer(layer, self.wide[layer.name], inputs)
-        return ir.where(self.switches[self.places[layer]], narrow, wide)
+        chosen = self._fewest(switching, affordable, costs, target)
+        best = self.trial({name: wide[name] for name in chosen})
+        # The switched graph is fused differently, so it may round a tie the other way: the real one has the last word.
+        spare, more = [name for name in affordable if name not in chosen], 1
+        while best.snr < target and spare:
+            chosen, spare, more = chosen + spare[:more], spare[more:], 2 * more
+            best = self.trial({name: wide[name] for name in chosen})
+        if best.snr < target and not best.snr > first.snr + _WORTHWHILE:
+            best = first
+        return best, sorted((name for name in wide if name not in best.widened), key=lambda name: -harms[name])
 
-    def setting(self, widened: Set[str]) -> Array:
-        narrow = [layer for layer in self.choices if layer.name not in widened]
-        on = {*narrow, *stored_tensors(layer for layer in narrow if self.choices[layer].input == "static")}
-        return np.array([item in on for item in self.places])
+    def _wide_forms(self, target: float) -> dict[str, LayerParameters]:
+        """4 bits widen to 8 if that is enough, and otherwise everything goes back to float."""
+        layers = self.parameters.layers
+        update = {"weights": "i8", "scales": None, "offsets": None, "bias_shifts": None}
+        eight = {name: layer.model_copy(update=update) for name, layer in layers.items() if layer.weights == "i4"}
+        if eight and self.trial(eight).snr >= target:
+            return eight
+        return {name: LayerParameters() for name, layer in layers.items() if layer != LayerParameters()}
 
+    def _harms(self, switching: Switching) -> dict[str, float]:
+        """The noise that each layer makes when it alone is narrow, on the samples that suffer most."""
+        names = set(switching.wide)
+        work = len(names) * sum(self.work.values())
+        count = min(max(int(_RANKING_WORK / work), 2), _MOST_RANKING_SAMPLES) if work else _MOST_RANKING_SAMPLES
+        harms = {}
+        for name in counted(list(switching.wide), "Ranking layers", self.progress):
+            run = switching.runner(names - {name})
+            harms[name] = float(sum(self.judge.noise(run, at).sum() for at in self.judge.order[:count]))
+        return harms
 
-def widen(graph: Graph, parameters: Parameters, judge: Judge, target: float) -> tuple[Parameters, list[str]]:
-    """Parameters that reach the target, and the layers changed. 4 bits widen to 8 if that is enough, else to float."""
-    if not judge.names:
-        raise InputError("the model has no float output, so it has no SNR to aim for")
+    def _costs(self, names: Sequence[str]) -> dict[str, float]:
+        """What widening each layer loses. One that computes in float anyway loses only the room that it saved."""
+        static = {name: work for name, work in self.work.items() if self.parameters.layers[name].input == "static"}
+        total = sum(static.values()) or 1
+        return {name: static.get(name, 0) / total + _LEAST_COST for name in names}
 
-    def reached(wide: dict[str, LayerParameters]) -> Parameters | None:
-        trial = parameters.model_copy(update={"layers": parameters.layers | wide})
-        measured = judge(api.compile(ir.rebuild(graph, replay=Quantizing(graph, trial))).run)
-        return trial if measured is not None and measured >= target else None
+    def _fewest(self, switching: Switching, ranked: list[str], costs: Mapping[str, float], target: float) -> list[str]:
+        """The shortest start of the ranking that reaches the target, less the layers that it turns out not to need."""
 
-    if reached({}):
-        return parameters, []
-    wide = {
-        name: layer.model_copy(update={"weights": "i8", "scales": None})
-        for name, layer in parameters.layers.items()
-        if layer.weights == "i4"
-    }
-    if not wide or not reached(wide):
-        wide = {name: LayerParameters() for name, layer in parameters.layers.items() if layer != LayerParameters()}
-    switching = _Switching(graph, parameters, wide)
-    model = api.compile(ir.rebuild(graph, replay=switching))
+        def reaches(names: Sequence[str]) -> bool:
+            return self.judge.reaches(switching.runner(set(names)), target)
 
-    def measure(widened: Set[str]) -> float:
-        switches = {_SWITCHES: switching.setting(widened)}
-        return judge(lambda inputs: model.run(inputs | switches)) or 0.0
-
-    chosen, spare = _fewest(list(wide), measure, target)
-    # The switched graph is fused differently, so it may round a tie the other way: the real one has the last word.
-    while not (result := reached({name: wide[name] for name in chosen})):
-        if not spare:
-            raise InputError(f"an SNR of {target} dB is out of reach, even with every layer widened")
-        chosen.append(spare.pop(0))
-    return result, chosen
-
-
-def _fewest(names: list[str], measure: Callable[[Set[str]], float], target: float) -> tuple[list[str], list[str]]:
-    """The layers to widen and the others, each list with the noisiest first."""
-    ranked = sorted(names, key=lambda name: measure(set(names) - {name}))
-    count = bisect.bisect_left(range(len(ranked)), True, key=lambda count: measure(set(ranked[:count])) >= target)
-    chosen = ranked[:count]
-    for name in reversed(ranked[:count]):
-        if measure(set(chosen) - {name}) >= target:
-            chosen.remove(name)
-    return chosen, [name for name in ranked if name not in chosen]
+        too_few, enough = 0, len(ranked) + 1
+        for _ in counted(range(math.ceil(math.log2(enough))), "Widening", self.progress):
+            if (count := (too_few + enough) // 2) > too_few:
+                too_few, enough = (too_few, count) if reaches(ranked[:count]) else (count, enough)
+        if enough > len(ranked):
+            return ranked
+        chosen = ranked[:enough]
+        dearest = sorted(reversed(chosen[:-1]), key=lambda name: -costs[name])[:_MOST_RETURNS]
+        for name in counted(dearest, "Narrowing", self.progress):
+            if reaches(others := [other for other in chosen if other != name]):
+                chosen = others
+        return chosen

@@ -1,0 +1,115 @@
+"""Chooses the gains that let a family's channels share one scale with the least noise."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from netkiln.ir import F64, Array, Value
+from netkiln.ops.convolution import Conv
+from netkiln.quantize.layers import Layer, Wiring
+from netkiln.quantize.moves import Moves
+from netkiln.quantize.parameters import LayerParameters
+from netkiln.quantize.rounding import as_matrices
+from netkiln.quantize.sketches import Channels
+from netkiln.quantize.weights import largest_code
+
+_STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+"""Powers of the gains that would make all channels equally wide."""
+_HEADROOM = 1.5
+"""A raised channel stays so far below the widest, since other data will reach further than the calibration's."""
+_QUIETEST = 0.25
+"""No channel is taken to be narrower than this share of the median one: it may only have been asleep."""
+_WORTHWHILE = 0.8
+"""Gains must bring the noise down to this share."""
+_COMPENSATED = 0.25
+"""About this share of the weights' noise is left after `rounding.py` has done its work."""
+_STEPS = 255
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """A layer, as the estimate of noise sees it. Both arrays are [groups, outputs, inputs]."""
+
+    channels: Array
+    """The family's number for each input channel, as [groups, 1, inputs]."""
+    peaks: Array
+    """The largest weight over the taps."""
+    powers: Array
+    """The sum of the squared weights over the taps."""
+    taps: int
+    choice: LayerParameters
+
+    def noise(self, gains: Array, step: float, variances: Array) -> float:
+        """The mean over the output channels of their noise over their signal."""
+        gains, variances = gains[self.channels], variances[self.channels]
+        signal = (self.powers * variances).sum(2)
+        signal += 0.01 * signal.mean()
+        of_inputs = (self.powers * np.square(step / gains)).sum(2)
+        peaks = (self.peaks / gains).max(2 if self.choice.per_channel else None)
+        of_weights = np.square(peaks / largest_code(self.choice)) * self.taps * (variances * gains**2).sum(2)
+        return float(((of_inputs + _COMPENSATED * of_weights) / signal).mean())
+
+
+def choose_gains(
+    family: Sequence[Value],
+    sketches: Mapping[Value, Channels],
+    choices: Mapping[Layer, LayerParameters],
+    moves: Moves,
+    wiring: Wiring,
+) -> dict[Value, Array]:
+    """Gains for the family's sources, or nothing if they would not help. `choices` has the layers that round it."""
+    if not all(moves.keeps_channels(y) for y in family if y in moves.parts):
+        return {}
+    if any(layer.input is None or moves.axes[layer.input] != layer.input_axis for layer in choices):
+        return {}
+    sources = [x for x in family if x not in moves.parts]
+    numbers = _numbered_channels(family, moves)
+    least, most, variances = np.concatenate([sketches[x].summary() for x in sources], axis=1)
+    widths = np.maximum(most, -least)
+    if not variances.any():
+        return {}
+    variances = variances + 0.01 * np.median(variances[variances > 0])
+    readers = [
+        _reader(layer, choice, numbers[layer.input])
+        for layer, choice in choices.items()
+        if layer.input is not None and (layer.is_matrix or isinstance(layer.node.op, Conv))
+    ]
+    # A residual sum or a pool reads the rounded tensor too, and cares for all channels alike.
+    known = {layer.node for layer in choices} | {y.node for y in family if y in moves.parts}
+    passed_on = [numbers[x] for x in family if x in moves.shared and not known.issuperset(wiring.readers[x])]
+
+    def noise(gains: Array) -> float:
+        step = float((most * gains).max() - (least * gains).min()) / _STEPS
+        others = sum(np.square(step / gains[own]).sum() / variances[own].sum() for own in passed_on)
+        return float(others + sum(reader.noise(gains, step, variances) for reader in readers))
+
+    widths = np.maximum(widths, _QUIETEST * np.median(widths[widths > 0]))
+    levelling = np.maximum(widths.max() / (_HEADROOM * widths), 1)
+    with np.errstate(all="ignore"):  # weights that are all 0 give NaN, and then no gains
+        best = min((levelling**strength for strength in _STRENGTHS), key=noise)
+        if not noise(best) < _WORTHWHILE * noise(np.ones_like(best)):
+            return {}
+    return {x: best[numbers[x]] for x in sources}
+
+
+def _numbered_channels(family: Sequence[Value], moves: Moves) -> dict[Value, Array]:
+    """Numbers the channels of the sources in turn, and tells which of those each member has."""
+    numbers, count = dict[Value, Array](), 0
+    for x in family:
+        if x in moves.parts:
+            numbers[x] = moves.per_channel(x, [numbers[part] for part in moves.parts[x]])
+        else:
+            numbers[x] = count + np.arange(int(x.shape[moves.axes[x]]))
+            count += len(numbers[x])
+    return numbers
+
+
+def _reader(layer: Layer, choice: LayerParameters, channels: Array) -> _Reader:
+    matrices = as_matrices(layer, layer.weights.constant())
+    groups, outputs, _ = matrices.shape
+    by_tap = matrices.reshape(groups, outputs, len(channels) // groups, -1)
+    peaks, powers = np.abs(by_tap).max(3), np.square(by_tap, dtype=F64).sum(3)
+    return _Reader(channels.reshape(groups, 1, -1), peaks, powers, by_tap.shape[3], choice)

@@ -1,0 +1,61 @@
+"""Rounds a layer's weights so that its outputs change little on the calibration data.
+
+The weights of an output are rounded one after another, and each first takes over what it can of the error that the
+earlier ones left, by how their inputs correlate. This is Babai's nearest plane, as in GPTQ.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from netkiln.ir import F32, F64, I8, Array
+from netkiln.ops.convolution import Conv
+from netkiln.quantize.layers import Layer
+from netkiln.quantize.sketches import Patches
+
+_DAMPING = 0.01
+_DOUBT = 0.1
+"""More damping, times the size of a block over the number of patches: few patches show chance correlations."""
+
+
+def as_matrices(layer: Layer, weights: Array) -> Array:
+    """The weights of a convolution or a matrix product as [groups, outputs, depth]."""
+    if isinstance(op := layer.node.op, Conv):
+        return weights.reshape(op.groups, len(weights) // op.groups, -1)
+    return weights.T[None]
+
+
+def compensating_offsets(layer: Layer, steps: Array, most: int, patches: Patches, gains: Array) -> Array:
+    """What to add to each nearest integer. `steps` is the weights over their scales, and `gains` is [groups, depth]."""
+    matrices = as_matrices(layer, steps)
+    # From here on the arrays are [groups, blocks, block, outputs].
+    wanted = np.ascontiguousarray(np.moveaxis(patches.in_blocks(matrices), 1, -1), F32)
+    nearest = np.clip(np.rint(wanted), -most, most)
+    shares = _shares(patches, patches.in_blocks(gains))
+    codes, errors = nearest.copy(), np.zeros_like(wanted)
+    for at in reversed(range(patches.block)):
+        taken_over = (shares[:, :, at, None, at + 1 :] @ errors[:, :, at + 1 :])[:, :, 0]
+        moved = np.clip(np.rint(wanted[:, :, at] + taken_over), -most, most)
+        # The largest weight keeps its code, so that the scale can be told from the rounded weights.
+        codes[:, :, at] = np.where(np.abs(nearest[:, :, at]) == most, nearest[:, :, at], moved)
+        errors[:, :, at] = wanted[:, :, at] - codes[:, :, at]
+    offsets = np.moveaxis(codes - nearest, -1, 1).reshape(*matrices.shape[:2], -1)[..., : patches.depth]
+    offsets = np.clip(offsets, -127, 127).astype(I8)
+    return offsets[0].T if layer.is_matrix else offsets.reshape(steps.shape)
+
+
+def _shares(patches: Patches, gains: Array) -> Array:
+    """[..., i, j] is how much of weight j's error weight i should take over, for j > i."""
+    products = patches.products.astype(F64) * gains[..., None] * gains[..., None, :]
+    products[~np.isfinite(products).all((2, 3))] = 0
+    level = np.trace(products, axis1=2, axis2=3)[..., None, None] / patches.block
+    damping = _DAMPING + _DOUBT * patches.block / patches.count
+    lower = np.linalg.cholesky(products / np.where(level > 0, level, 1) + damping * np.eye(patches.block))
+    upper = lower.swapaxes(2, 3)
+    return np.ascontiguousarray(upper / np.diagonal(upper, axis1=2, axis2=3)[..., None], F32)
+
+
+def mean_error(layer: Layer, lost: Array, patches: Patches, gains: Array) -> Array:
+    """What each output channel lacks on average, over the patches, when the weights lack `lost`."""
+    means = patches.sums * gains / patches.count
+    return np.asarray(as_matrices(layer, lost) @ means[..., None].astype(F32)).reshape(-1)
