@@ -29,9 +29,15 @@ def quantize(
     percentile: Percentile = 99.99,
     per_channel: PerChannel = True,
     bias_correction: Annotated[bool, typer.Option(help="Add back the rounded weights' mean error.")] = True,
-    weight_bits: Annotated[int, typer.Option(help="8, or 4 with --mode weights.")] = 8,
+    weight_bits: Annotated[int, typer.Option(help="8 or 7, or 4 with --mode weights.")] = 8,
     group_size: Annotated[int, typer.Option(help="With --mode weights: rows that share a scale; 0 for all.")] = 32,
-    min_snr: Annotated[float | None, typer.Option(help="Widen layers until the outputs reach this, in dB.")] = None,
+    min_snr: Annotated[
+        float | None, typer.Option(help="Widen layers until the outputs reach this, in dB. Tuning aims for 20.")
+    ] = None,
+    tune: Annotated[bool, typer.Option(help="With --mode static: balance, round against the data, and widen.")] = True,
+    prefer_7_bits: Annotated[
+        bool | None, typer.Option(help="Tune weights to 7 bits. By default, if they are faster on this CPU.")
+    ] = None,
     parameters: Annotated[Path | None, typer.Option(help="Use this parameter file, and do not calibrate.")] = None,
     opset: shared.Opset = None,
     json: shared.Json = False,
@@ -55,6 +61,8 @@ def quantize(
         group_size=group_size,
         min_snr=min_snr,
         parameters=parameters,
+        tune=tune,
+        prefer_7_bits=prefer_7_bits,
         progress=True,
     )
     netkiln.save(result.graph, out, **shared.given(opset=opset))
@@ -68,7 +76,7 @@ def quantize(
     kinds = Counter((layer.input, layer.weights) for layer in result.parameters.layers.values())
     print_table(["input", "weights", ">layers"], [(*kind, count) for kind, count in kinds.items()])
     for name in result.widened:
-        say(f"widened {name}")
+        say(f"widened {name} to {result.parameters.layers[name].weights}")
     return say(f"wrote {out} and {written}" + ("" if result.snr is None else f"; the SNR is {result.snr:.1f} dB"))
 
 

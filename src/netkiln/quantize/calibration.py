@@ -48,7 +48,9 @@ def plain_parameters(graph: Graph, samples: Iterable[Sample] | None, settings: S
     parameters = Parameters(layers={layer.name: choice for layer, choice in choices.items()})
     if samples is not None:
         histograms = _calibrate(graph, wiring, choices, samples, settings.bias_correction)
-        tensors = {x: covering(*each.range(settings.ranges, settings.percentile, STEPS)) for x, each in histograms.items()}
+        tensors = {
+            x: covering(*each.range(settings.ranges, settings.percentile, STEPS)) for x, each in histograms.items()
+        }
         parameters.tensors = {wiring.names[x]: tensor for x, tensor in tensors.items()}
         for layer, choice in choices.items():
             if choice.input == "static" and layer.input is not None:

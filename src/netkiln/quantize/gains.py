@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from netkiln.quantize.rounding import as_matrices
 from netkiln.quantize.sketches import Channels
 from netkiln.quantize.weights import largest_code
 
-_STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 """Powers of the gains that would make all channels equally wide."""
 _HEADROOM = 1.5
 """A raised channel stays so far below the widest, since other data will reach further than the calibration's."""
@@ -26,6 +26,9 @@ _WORTHWHILE = 0.8
 """Gains must bring the noise down to this share."""
 _COMPENSATED = 0.25
 """About this share of the weights' noise is left after `rounding.py` has done its work."""
+_GREATEST_GAIN = 1024
+_FLOOR = 1e-3
+"""This share of the usual power is added to each channel's, so that a dead one does not decide the matter."""
 _STEPS = 255
 
 
@@ -46,7 +49,7 @@ class _Reader:
         """The mean over the output channels of their noise over their signal."""
         gains, variances = gains[self.channels], variances[self.channels]
         signal = (self.powers * variances).sum(2)
-        signal += 0.01 * signal.mean()
+        signal += _FLOOR * signal.mean()
         of_inputs = (self.powers * np.square(step / gains)).sum(2)
         peaks = (self.peaks / gains).max(2 if self.choice.per_channel else None)
         of_weights = np.square(peaks / largest_code(self.choice)) * self.taps * (variances * gains**2).sum(2)
@@ -71,7 +74,7 @@ def choose_gains(
     widths = np.maximum(most, -least)
     if not variances.any():
         return {}
-    variances = variances + 0.01 * np.median(variances[variances > 0])
+    variances = variances + _FLOOR * np.median(variances[variances > 0])
     readers = [
         _reader(layer, choice, numbers[layer.input])
         for layer, choice in choices.items()
@@ -86,13 +89,24 @@ def choose_gains(
         others = sum(np.square(step / gains[own]).sum() / variances[own].sum() for own in passed_on)
         return float(others + sum(reader.noise(gains, step, variances) for reader in readers))
 
-    widths = np.maximum(widths, _QUIETEST * np.median(widths[widths > 0]))
-    levelling = np.maximum(widths.max() / (_HEADROOM * widths), 1)
     with np.errstate(all="ignore"):  # weights that are all 0 give NaN, and then no gains
-        best = min((levelling**strength for strength in _STRENGTHS), key=noise)
+        best = min(_candidates(widths, readers), key=noise)
         if not noise(best) < _WORTHWHILE * noise(np.ones_like(best)):
             return {}
     return {x: best[numbers[x]] for x in sources}
+
+
+def _candidates(widths: Array, readers: Sequence[_Reader]) -> Iterator[Array]:
+    """Gains that raise the narrow channels, or those that have outsize weights, as far as there is room."""
+    room = np.clip(widths.max() / (_HEADROOM * widths), 1, _GREATEST_GAIN)
+    levelling = np.clip(room, 1, max(widths.max() / (_HEADROOM * _QUIETEST * np.median(widths[widths > 0])), 1))
+    outsize = np.ones_like(widths)
+    for reader in readers:
+        peaks = reader.peaks.max(1).reshape(-1)
+        np.fmax.at(outsize, reader.channels.reshape(-1), peaks / np.median(peaks))
+    for strength in _STRENGTHS:
+        yield levelling**strength
+        yield np.minimum(room, np.maximum(levelling**strength, outsize))
 
 
 def _numbered_channels(family: Sequence[Value], moves: Moves) -> dict[Value, Array]:

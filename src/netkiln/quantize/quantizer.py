@@ -26,6 +26,7 @@ from netkiln.quantize.statistics import RangeMethod, check_range_method
 from netkiln.quantize.tuning import tuned_parameters
 from netkiln.quantize.widening import Widening
 from netkiln.rewrite import rewrite
+from netkiln.runtime.export.targets import target_named
 
 JUDGED_SAMPLES = 16
 """The SNR is measured on this many samples from the start of the data; only those are kept in memory."""
@@ -54,18 +55,19 @@ def quantize(
     percentile: float = 99.99,
     per_channel: bool = True,
     bias_correction: bool = True,
-    weight_bits: int | None = None,
+    weight_bits: int = 8,
     group_size: int = 32,
     min_snr: float | None = None,
     parameters: Parameters | str | PathLike[str] | None = None,
     progress: bool = False,
     tune: bool = True,
+    prefer_7_bits: bool | None = None,
 ) -> Quantized:
     """Quantise a float32 model; docs/quantization.md explains the options. Given `parameters` replace calibration."""
     check_range_method(ranges, percentile)
     if mode not in get_args(Mode):
         raise InputError(f"the mode is one of {get_args(Mode)}, not {mode!r}")
-    if weight_bits not in (None, 8) and (weight_bits, mode) not in ((7, "static"), (7, "dynamic"), (4, "weights")):
+    if weight_bits != 8 and (weight_bits, mode) not in ((7, "static"), (7, "dynamic"), (4, "weights")):
         choices = 'weights have 8 bits, 7 in the modes "static" and "dynamic", or 4 in the mode "weights"'
         raise InputError(f'{choices}; not {weight_bits} in the mode "{mode}"')
     if not 0 <= group_size <= MAX_GROUP_SIZE:
@@ -77,7 +79,9 @@ def quantize(
 
     graph = rewrite(model if isinstance(model, Graph) else api.load(model))
     if not find_layers(graph, Wiring(graph)):
-        cause = "the model has no convolution, matrix product, recurrent layer or embedding with constant float32 weights"
+        cause = (
+            "the model has no convolution, matrix product, recurrent layer or embedding with constant float32 weights"
+        )
         raise UnsupportedError(cause, file=None if isinstance(model, Graph) else str(model))
     samples = iter(()) if data is None else read_samples(data, graph, progress)
     judged = list(itertools.islice(samples, JUDGED_SAMPLES))
@@ -89,7 +93,7 @@ def quantize(
     distinct_dims = _needs_distinct_dims(graph, judged) if parameters is None else parameters.distinct_dims
     graph = as_calibrated(graph, distinct_dims)
     if parameters is None:
-        bits = weight_bits or (7 if tunes else 8)
+        bits = 7 if tunes and (_seven_bits_are_faster() if prefer_7_bits is None else prefer_7_bits) else weight_bits
         settings = Settings(mode, ranges, percentile, per_channel, bias_correction, bits, group_size, progress)
         if tunes:
             parameters, work = tuned_parameters(graph, itertools.chain(judged, samples), settings)
@@ -109,6 +113,12 @@ def quantize(
     if best.snr < target:
         warnings.warn(_shortfall(best.snr, target, worst), stacklevel=2)
     return Quantized(best.graph, best.parameters, best.snr, best.widened)
+
+
+def _seven_bits_are_faster() -> bool:
+    """Without VNNI, x86 adds pairs of byte products in 16 bits, where only those by 7-bit weights always fit."""
+    features = target_named("host").features
+    return "avx2" in features and not features & {"avxvnni", "avx512vnni"}
 
 
 def as_calibrated(graph: Graph, distinct_dims: bool) -> Graph:

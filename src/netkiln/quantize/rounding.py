@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from netkiln.ir import F32, F64, I8, Array
+from netkiln.ir import F32, I8, Array
 from netkiln.ops.convolution import Conv
 from netkiln.quantize.layers import Layer
 from netkiln.quantize.sketches import Patches
 
-_DAMPING = 0.01
+_DAMPING = 0.003
+_MEAN_SHARE = 0.01
+"""A corrected mean still counts this much, since the mean of other data will differ a little."""
 _DOUBT = 0.1
 """More damping, times the size of a block over the number of patches: few patches show chance correlations."""
 
@@ -25,13 +27,23 @@ def as_matrices(layer: Layer, weights: Array) -> Array:
     return weights.T[None]
 
 
-def compensating_offsets(layer: Layer, steps: Array, most: int, patches: Patches, gains: Array) -> Array:
-    """What to add to each nearest integer. `steps` is the weights over their scales, and `gains` is [groups, depth]."""
+def compensating_offsets(
+    layer: Layer, steps: Array, most: int, patches: Patches, gains: Array, corrected: bool
+) -> Array:
+    """What to add to each nearest integer. `steps` is the weights over their scales, and `gains` is [groups, depth].
+
+    `corrected` says that the bias will make up for the mean error.
+    """
     matrices = as_matrices(layer, steps)
     # From here on the arrays are [groups, blocks, block, outputs].
     wanted = np.ascontiguousarray(np.moveaxis(patches.in_blocks(matrices), 1, -1), F32)
+    products = _products(patches, gains, corrected)
+    # The weights of the liveliest inputs are rounded first, while there are most others to make up for them.
+    order = np.argsort(np.diagonal(products, axis1=2, axis2=3), axis=2, kind="stable")[..., None]
+    products = np.take_along_axis(np.take_along_axis(products, order, 2), order.swapaxes(2, 3), 3)
+    wanted = np.take_along_axis(wanted, order, 2)
     nearest = np.clip(np.rint(wanted), -most, most)
-    shares = _shares(patches, patches.in_blocks(gains))
+    shares = _shares(products, patches.count)
     codes, errors = nearest.copy(), np.zeros_like(wanted)
     for at in reversed(range(patches.block)):
         taken_over = (shares[:, :, at, None, at + 1 :] @ errors[:, :, at + 1 :])[:, :, 0]
@@ -39,23 +51,33 @@ def compensating_offsets(layer: Layer, steps: Array, most: int, patches: Patches
         # The largest weight keeps its code, so that the scale can be told from the rounded weights.
         codes[:, :, at] = np.where(np.abs(nearest[:, :, at]) == most, nearest[:, :, at], moved)
         errors[:, :, at] = wanted[:, :, at] - codes[:, :, at]
-    offsets = np.moveaxis(codes - nearest, -1, 1).reshape(*matrices.shape[:2], -1)[..., : patches.depth]
+    offsets = np.take_along_axis(codes - nearest, np.argsort(order, axis=2), 2)
+    offsets = np.moveaxis(offsets, -1, 1).reshape(*matrices.shape[:2], -1)[..., : patches.depth]
     offsets = np.clip(offsets, -127, 127).astype(I8)
     return offsets[0].T if layer.is_matrix else offsets.reshape(steps.shape)
 
 
-def _shares(patches: Patches, gains: Array) -> Array:
-    """[..., i, j] is how much of weight j's error weight i should take over, for j > i."""
-    products = patches.products.astype(F64) * gains[..., None] * gains[..., None, :]
+def _products(patches: Patches, gains: Array, corrected: bool) -> Array:
+    """For each block, the matrix whose quadratic form in the weights' errors is the output's squared error."""
+    means, gains = patches.in_blocks(patches.means()), patches.in_blocks(gains)
+    with np.errstate(all="ignore"):
+        products = patches.covariances() + (_MEAN_SHARE if corrected else 1) * means[..., None] * means[..., None, :]
+        products *= gains[..., None] * gains[..., None, :]
     products[~np.isfinite(products).all((2, 3))] = 0
-    level = np.trace(products, axis1=2, axis2=3)[..., None, None] / patches.block
-    damping = _DAMPING + _DOUBT * patches.block / patches.count
-    lower = np.linalg.cholesky(products / np.where(level > 0, level, 1) + damping * np.eye(patches.block))
+    return np.asarray(products)
+
+
+def _shares(products: Array, count: int) -> Array:
+    """[..., i, j] is how much of weight j's error weight i should take over, for j > i."""
+    size = products.shape[-1]
+    level = np.trace(products, axis1=2, axis2=3)[..., None, None] / size
+    damping = _DAMPING + _DOUBT * size / count
+    lower = np.linalg.cholesky(products / np.where(level > 0, level, 1) + damping * np.eye(size))
     upper = lower.swapaxes(2, 3)
     return np.ascontiguousarray(upper / np.diagonal(upper, axis1=2, axis2=3)[..., None], F32)
 
 
 def mean_error(layer: Layer, lost: Array, patches: Patches, gains: Array) -> Array:
     """What each output channel lacks on average, over the patches, when the weights lack `lost`."""
-    means = patches.sums * gains / patches.count
+    means = patches.means() * gains
     return np.asarray(as_matrices(layer, lost) @ means[..., None].astype(F32)).reshape(-1)

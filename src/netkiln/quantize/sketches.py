@@ -78,6 +78,8 @@ class Patches:
         self.groups, self.depth = (self._conv.groups, math.prod(shape[1:])) if self._conv else (1, shape[0])
         self.blocks = math.ceil(self.depth / _LARGEST_BLOCK)
         self.block = math.ceil(self.depth / self.blocks)
+        self.origin = np.zeros((self.groups, self.depth), F32)
+        """The sums and products are of differences from this, so that a large mean does not drown the variation."""
         self.sums = np.zeros((self.groups, self.depth))
         self.products = np.zeros((self.groups, self.blocks, self.block, self.block), F32)
         self._rng = np.random.default_rng(0)
@@ -91,11 +93,23 @@ class Patches:
             array, axis = array[None], self.axis + 1
             patches = np.moveaxis(array, axis, -1)[_places(array, axis, _PATCHES_PER_SAMPLE, self._rng)]
         patches = patches.reshape(-1, self.groups, self.depth)
+        if not len(patches):
+            return
+        if not self.count:
+            self.origin = patches.mean(0)
+        patches = patches - self.origin
         self.count += len(patches)
         self.sums += patches.sum(0, F64)
         blocks = np.ascontiguousarray(np.moveaxis(self.in_blocks(patches), 0, -1))
         with np.errstate(over="ignore", invalid="ignore"):  # the rounding does without products that are not finite
             self.products += blocks @ blocks.swapaxes(-1, -2)
+
+    def means(self) -> Array:
+        return np.asarray(self.origin + self.sums / self.count)
+
+    def covariances(self) -> Array:
+        shift = self.in_blocks(self.sums / self.count)
+        return np.asarray(self.products / self.count - shift[..., None] * shift[..., None, :])
 
     def in_blocks(self, array: Array) -> Array:
         """[..., depth] as [..., blocks, block], filled with zeros."""

@@ -17,12 +17,12 @@ from netkiln.quantize.gains import choose_gains
 from netkiln.quantize.layers import Layer, Wiring, find_layers
 from netkiln.quantize.moves import Moves
 from netkiln.quantize.parameters import LayerParameters, Parameters, TensorParameters, pack_offsets
-from netkiln.runtime.progress import counted
 from netkiln.quantize.rounding import compensating_offsets, mean_error
 from netkiln.quantize.samples import Sample
 from netkiln.quantize.sketches import Channels, Patches
 from netkiln.quantize.statistics import Histogram
 from netkiln.quantize.weights import largest_code, round_weights
+from netkiln.runtime.progress import counted
 
 _FEW_CHANNELS = 4
 
@@ -38,7 +38,10 @@ def tuned_parameters(
     channels, patches, work = _sketch(graph, wiring, moves, layers, samples)
 
     families, gains = [], dict[Value, Array]()
-    in_order = [*(x for each in _graphs(graph) for x in each.inputs.values()), *(y for n in graph.walk() for y in n.outputs)]
+    in_order = [
+        *(x for each in _graphs(graph) for x in each.inputs.values()),
+        *(y for n in graph.walk() for y in n.outputs),
+    ]
     for family in moves.families(in_order):
         readers = {
             layer: choice for layer, choice in choices.items() if choice.input == "static" and layer.input in family
@@ -150,7 +153,10 @@ def _round(
     gains = np.ones(patches.sums.shape) if input_gains is None else input_gains.repeat(taps).reshape(patches.sums.shape)
     weights = layer.weights.constant()
     scales = np.float32(choice.scales).reshape([-1 if at == layer.channel_axis else 1 for at in range(weights.ndim)])
-    choice.offsets = pack_offsets(compensating_offsets(layer, weights / scales, largest_code(choice), patches, gains))
+    offsets = compensating_offsets(
+        layer, weights / scales, largest_code(choice), patches, gains, settings.bias_correction
+    )
+    choice.offsets = pack_offsets(offsets)
     if settings.bias_correction:
         lost = weights - round_weights(layer, choice).q * scales
         choice.bias_shifts = short(mean_error(layer, lost, patches, gains))

@@ -13,8 +13,8 @@ from netkiln.ir import Graph
 from netkiln.quantize.apply import Quantizing
 from netkiln.quantize.judging import Judge
 from netkiln.quantize.parameters import LayerParameters, Parameters
-from netkiln.runtime.progress import counted
 from netkiln.quantize.switching import Switching
+from netkiln.runtime.progress import counted
 
 _RANKING_WORK = 4e11
 """Ranking uses as many samples as take about this many multiply-adds, but at least two."""
@@ -117,7 +117,7 @@ class Widening:
         if enough > len(ranked):
             return ranked
         chosen = ranked[:enough]
-        dearest = sorted(reversed(chosen[:-1]), key=lambda name: -costs[name])[:_MOST_RETURNS]
+        dearest = sorted(chosen[-2::-1], key=lambda name: -costs[name])[:_MOST_RETURNS]
         for name in counted(dearest, "Narrowing", self.progress):
             if reaches(others := [other for other in chosen if other != name]):
                 chosen = others
