@@ -192,7 +192,7 @@ def join_partials(head: Head, p: TiledAttention, query: Int, partials: Matrix, c
     for at, total in zip(starts, sums, strict=True):
         (row + at).store(total.get() * factor, head.lanes_within(size, at))
     if zeroes_rows:
-        with k.when(weight.get() != weight.get()):
+        with k.when(~is_real):
             _store_times_zero(head, row)
 
 
