@@ -42,6 +42,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.steps = 0
         self.filters |= {"tojson": _to_json, "counted": self._counted}
+        del self.globals["lipsum"]  # which writes any amount of text in one step
         self.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
 
     def template(self, source: str) -> jinja2.Template:

@@ -19,6 +19,7 @@ from netkiln.generate.folder import Folder
 from netkiln.generate.network import Network
 from netkiln.generate.sampling import Rules, Sampling, require_count
 from netkiln.runtime.builds import Precision
+from netkiln.runtime.memory import release_free_heap
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -62,6 +63,7 @@ class Generator:
             if not self._first_token:
                 raise ModelError('no config gives "decoder_start_token_id"', file=self._name)
         self._network = Network(folder, Recipe(weight_bits, precision, threads))
+        release_free_heap()  # reading a tokenizer leaves as much garbage as the tokenizer itself takes
 
     @property
     def context(self) -> int | None:

@@ -97,7 +97,8 @@ class Network:
             return total
         if self._steps_singly:
             return 1 if past else total
-        return 1 if self._decoder.inputs["input_ids"].shape == (1, 1) else _MOST_AT_ONCE
+        takes_one_token = (self._decoder.inputs["input_ids"].shape or ())[-1:] == (1,)
+        return 1 if takes_one_token else _MOST_AT_ONCE
 
     def close(self) -> None:
         self._decoder.close()

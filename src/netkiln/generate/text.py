@@ -23,7 +23,7 @@ class Text:
         if not self._path.is_file():
             raise ModelError("there is no tokenizer.json; save the model's fast tokenizer here", file=str(folder))
         with self._reporting("this is not a tokenizer"):
-            self._tokenizer = Tokenizer.from_str(read_text(self._path))
+            self._tokenizer = Tokenizer.from_file(str(self._path))
         # A saved tokenizer may cut or pad what it encodes, which would change a prompt in silence.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()

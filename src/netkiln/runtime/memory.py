@@ -1,5 +1,6 @@
 """Memory that native code works in."""
 
+import ctypes
 import mmap
 import sys
 from contextlib import suppress
@@ -17,6 +18,12 @@ def address_of(buffer: memoryview | mmap.mmap) -> int:
 
 def too_large(size: int) -> InputError:
     return InputError(f"these inputs need {size / 2**30:,.1f} GiB of memory, which this machine cannot give")
+
+
+def release_free_heap() -> None:
+    """Give the system the memory that has been freed, which the GNU C library otherwise keeps."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 class Region:
