@@ -15,6 +15,10 @@ MAX_DEPTH = 40
 """The longest run of nodes in one kernel, which bounds both the code's size and the tracer's recursion."""
 
 
+class Recomputed(ir.Map, abstract=True):
+    """A map that costs less to compute again in each of its readers than to store, such as one that widens bytes."""
+
+
 def choose_epilogues(graph: ir.Graph) -> list[list[Node]]:
     """For each template, its node and then those of its epilogue. Only the last one's output is stored."""
     readers = _Readers(graph)
@@ -67,6 +71,7 @@ def _longest_run(template: Node, graph: ir.Graph, readers: _Readers, taken: Cont
         for reader in readers[node.output]:
             heapq.heappush(queue, reader)
         # Ending on a mere reshape would gain nothing.
-        if is_elementwise and sum(map(bool, still_to_read.values())) == 1:
+        is_worth_storing = is_elementwise and not isinstance(node.op, Recomputed)
+        if is_worth_storing and sum(map(bool, still_to_read.values())) == 1:
             best_length = len(run)
     return run[:best_length]

@@ -28,7 +28,7 @@ from typing import NamedTuple
 
 from netkiln import ir
 from netkiln.ir import Node, Value, dims
-from netkiln.plan.epilogues import MAX_DEPTH, choose_epilogues
+from netkiln.plan.epilogues import MAX_DEPTH, Recomputed, choose_epilogues
 from netkiln.plan.views import VIEWS, is_alias
 
 MOST_FUSED_PARTS = 4
@@ -180,7 +180,7 @@ def _is_better_inlined(node: Node, reading: _Reading) -> bool:
     depth = max(reading.depths.values(), default=0)
     is_scalar = isinstance(node.op, ir.Map) and node.output.size == 1  # kernels compute these outside their loops
     follows_from_sizes = is_scalar and all(isinstance(x.op, ir.Dims | ir.Constant) for x in node.operands)
-    if isinstance(node.op, _FREE) or follows_from_sizes:
+    if isinstance(node.op, (*_FREE, Recomputed)) or follows_from_sizes:
         return depth < 2 * MAX_DEPTH  # storing these is pure waste, so they may run on past the limit for arithmetic
     if len(reading.depths) != 1 or depth >= MAX_DEPTH:
         return False

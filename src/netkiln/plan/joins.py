@@ -20,7 +20,8 @@ from netkiln.plan.views import is_alias
 from netkiln.plan.windows import Axis
 
 _NARROWEST_BYTES = 32
-"""A narrower stretch would leave its kernel's vectors part empty, which costs more than the copy."""
+"""Counting a narrow element as the float32 that it is computed from. Less would leave its kernel's vectors part empty,
+which costs more than the copy."""
 
 
 class Place(NamedTuple):
@@ -141,7 +142,7 @@ class _Facts:
         place = places[0]
         if root.size != place.rows * place.width or root.size == 0 or root.dtype == ir.STRING:
             return False
-        if place.rows != 1 and dims.low(place.width) * root.dtype.itemsize < _NARROWEST_BYTES:
+        if place.rows != 1 and dims.low(place.width) * max(root.dtype.itemsize, 4) < _NARROWEST_BYTES:
             return False
         # The joined value's memory is taken when its first part is computed, so its size must be known by then.
         symbols = ir.symbols_of(size for each in places for size in each.joined.shape)

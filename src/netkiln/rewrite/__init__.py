@@ -1,6 +1,17 @@
 """A pattern engine, and the rules that recognise and simplify what exporters spell out."""
 
-from netkiln.rewrite import activations, algebra, attention, layouts, loops, norms, products, quantized, slices
+from netkiln.rewrite import (
+    activations,
+    algebra,
+    attention,
+    layouts,
+    loops,
+    norms,
+    products,
+    quantized,
+    requantizing,
+    slices,
+)
 from netkiln.rewrite.engine import RULES, firings, readers, rewrite, rule
 from netkiln.rewrite.patterns import both, either
 
@@ -18,6 +29,7 @@ __all__ = [
     "products",
     "quantized",
     "readers",
+    "requantizing",
     "rewrite",
     "rule",
     "slices",

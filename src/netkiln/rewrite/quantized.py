@@ -7,13 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from netkiln import ir
-from netkiln.ir import F32, I32, INTEGERS, Value
+from netkiln.ir import F32, INTEGERS, Value
 from netkiln.ir.dims import ceildiv
-from netkiln.ir.dtypes import bit_width, limits
 from netkiln.ir.records import record
-from netkiln.ops.activations import Clip, Relu
 from netkiln.ops.convolution import Conv
-from netkiln.ops.pooling import MaxPool
 from netkiln.ops.quantization import (
     BLOCK_WEIGHTS,
     BYTES,
@@ -21,7 +18,6 @@ from netkiln.ops.quantization import (
     Dequantize,
     IntegerConv,
     IntegerMatMul,
-    Quantize,
     is_palettised,
     scaled,
     spread,
@@ -58,6 +54,15 @@ class Integers:
         zero = None if self.zero is None else move(self.zero)
         return Integers(op(self.q), move(self.scale), zero, op.order.index(self.axis), self.block_size)
 
+    def padded(self, pad: ir.Pad) -> Integers | None:
+        """With zeros round the floats, which is the zero point round the integers."""
+        is_finite = self.scale.is_constant and bool(np.isfinite(self.scale.constant()).all())
+        if not is_finite or not self.are_bytes(self.axis) or (self.zero is not None and self.zero.rank):
+            return None
+        if self.axis is not None and pad.pads[self.axis] != (0, 0):
+            return None
+        return replace(self, q=pad(self.q, ir.constant(0, self.q.dtype) if self.zero is None else self.zero))
+
     def are_bytes(self, along: int | None = None) -> bool:
         """Whether an integer product can take them, given the one axis on which it lets the scale vary."""
         typed = self.q.dtype in BYTES and (self.zero is None or self.zero.dtype == self.q.dtype)
@@ -80,15 +85,26 @@ def integers_of(x: Value, reach: int = _LONGEST_CHAIN) -> Integers | None:
     if isinstance(node.op, _MOVES):
         inner = integers_of(node.operands[0], reach - 1)
         return inner and inner.moved(node.op)
+    if isinstance(node.op, ir.Pad) and ir.scalar_of(node.operands[1]) == 0:
+        inner = integers_of(node.operands[0], reach - 1)
+        return inner and inner.padded(node.op)
     if not isinstance(node.op, Dequantize) or node.operands[0].dtype not in INTEGERS:
         return None
     q, scale, *given = node.operands
     zero = next((y for y in given if not _is_zero(y)), None)
-    if zero is not None and (zero.size != scale.size or (zero.size != 1 and zero.shape != scale.shape)):
+    if zero is not None and zero.size == 1 and not q.is_constant and not node.op.block_size:
+        zero = zero.reshape()  # an activation's one zero point may serve a scale for each channel
+    elif zero is not None and (zero.size != scale.size or (zero.size != 1 and zero.shape != scale.shape)):
         return None
     if scale.size == 1 or node.op.axis is None:
         return Integers(q, scale.reshape(), None if zero is None else zero.reshape(), None, 0)
     return Integers(q, scale, zero, q.axis(node.op.axis), node.op.block_size)
+
+
+def positive_scale(scale: Value) -> float | None:
+    """The number in a single float32 scale that is neither negative nor near the ends of its range."""
+    number = ir.scalar_of(scale)
+    return number if isinstance(number, float) and 1e-30 < number < 1e30 and scale.dtype == F32 else None
 
 
 def _is_zero(value: Value) -> bool:
@@ -178,71 +194,3 @@ def gather_codes(gather: ir.Gather, table: Value, indices: Value) -> Value | Non
     for move in reversed(moves):
         codes = move(codes)
     return ir.take(palette.reshape(-1), gather(codes.astype(np.min_scalar_type(stored.max())), indices))
-
-
-def _positive_scale(scale: Value) -> float | None:
-    number = ir.scalar_of(scale)
-    return number if isinstance(number, float) and 1e-30 < number < 1e30 and scale.dtype == F32 else None
-
-
-def _zero_of(zero: Value | None) -> int | None:
-    return 0 if zero is None else ir.scalar_of(zero)
-
-
-@rule(lambda quantize, x, scale, zero: quantize(x, scale, zero), for_compiling=True)
-def cancel_requantizing(quantize: Quantize, x: Value, scale: Value, zero: Value | None) -> Value | None:
-    """Dequantising, then moving or max-pooling, then quantising alike, is doing that to the integers."""
-    pool = node if (node := maker(x)) and isinstance(node.op, MaxPool) else None
-    found = integers_of(pool.operands[0] if pool else x)
-    if found is None or found.q.dtype != quantize.dtype or bit_width(quantize.dtype) > 16:
-        return None
-    wanted = (_positive_scale(scale), _zero_of(zero))
-    if None in wanted or wanted != (_positive_scale(found.scale), _zero_of(found.zero)):
-        return None
-    return pool.op(found.q) if pool else found.q
-
-
-@rule(lambda quantize, x, scale, zero: quantize(x, scale, zero), for_compiling=True)
-def fold_requantizing(quantize: Quantize, x: Value, scale: Value, zero: Value | None) -> Value | None:
-    """After an integer product, the division joins the product's scale, and saturation does a Relu's work."""
-    step, offset = _positive_scale(scale), _zero_of(zero)
-    if step is None or step == 1 or offset is None or quantize.dtype not in INTEGERS:
-        return None
-    clamp = node if (node := maker(x)) and isinstance(node.op, Relu | Clip) else None
-    found = _divided(clamp.operands[0] if clamp else x, step, _LONGEST_CHAIN)
-    if found is None or not found[1]:
-        return None
-    y = found[0]
-    if clamp and not (isinstance(clamp.op, Relu) and offset == limits(quantize.dtype)[0]):
-        y = clamp.op(y, *(None if bound is None else bound / step for bound in clamp.inputs[1:]))
-    return quantize(y, np.float32(1), zero)
-
-
-def _divided(x: Value, step: float, reach: int) -> tuple[Value, bool] | None:
-    """x / step at no cost at run time, and whether x comes from an integer product.
-
-    Only then may a tie round the other way, as it would with the float sums in another order.
-    """
-    if x.is_constant:
-        return x / step, False
-    node = maker(x)
-    match node:
-        case ir.Node(ir.Add(), (Value() as a, Value() as b)) if reach:
-            left, right = _divided(a, step, reach - 1), _divided(b, step, reach - 1)
-            return left and right and (left[0] + right[0], left[1] or right[1])
-        case ir.Node(ir.Mul(), (Value() as a, Value() as b)) if a.is_constant or b.is_constant:
-            a, b = (b, a) if a.is_constant else (a, b)
-            if a.node and isinstance(a.op, ir.Cast) and a.node.operands[0].dtype == I32:
-                return a * (b / step), _follows_product(a, 2)
-        case ir.Node(Dequantize(), (Value() as q, Value() as scale, *rest)) if scale.is_constant:
-            return node.op(q, scale / step, *rest), _follows_product(q, reach)
-    return None
-
-
-def _follows_product(x: Value, reach: int) -> bool:
-    if x.node is None or not reach:
-        return False
-    if isinstance(x.op, IntegerConv | IntegerMatMul):
-        return True
-    passes = isinstance(x.op, Quantize | ir.Map | Relu | Clip)
-    return passes and any(_follows_product(y, reach - 1) for y in x.node.operands)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from netkiln import ir
+from netkiln.backends.cpu.llvm.scalar.quantizing import ToByte
 from netkiln.backends.cpu.target import Target
+from netkiln.backends.cpu.templates import quantizing
 from netkiln.backends.cpu.templates.attention.plan import claim_attention
 from netkiln.backends.cpu.templates.compaction import claim_non_zero
 from netkiln.backends.cpu.templates.convolution import claim_channel_mixing, claim_conv
@@ -30,7 +32,7 @@ from netkiln.ops.experts import ExpertMatMul
 from netkiln.ops.indexing import GatherElements, NonZero
 from netkiln.ops.normalization import LogSoftmax, Softmax
 from netkiln.ops.pooling import MaxPool, SumPool
-from netkiln.ops.quantization import BlockMatMul, IntegerConv, IntegerMatMul
+from netkiln.ops.quantization import BlockMatMul, Dequantize, IntegerConv, IntegerMatMul, Quantize
 from netkiln.ops.ranking import TopIndices
 from netkiln.ops.recurrent import Recurrent
 from netkiln.ops.reductions import Cumulative, ReduceLogSumExp
@@ -83,6 +85,14 @@ def _claim(node: Node, settings: Settings, wish: Layout | None) -> Value | Seque
             return claim_resize(op, operands[0], (*node.inputs, None)[1])
         case DepthToSpace() as op:
             return claim_depth_to_space(op, operands[0])
+        case Quantize() as op:
+            return quantizing.claim_quantize(op, operands[0], operands[1], *node.inputs[2:])
+        case Dequantize() as op:
+            return quantizing.claim_dequantize(op, operands[0], operands[1], *node.inputs[2:])
+        case ToByte() as op:
+            return quantizing.claim_table(op, node, target)
+        case ir.Cast() as op:
+            return quantizing.claim_cast(op, operands[0])
         case IntegerMatMul():
             return integers.claim_matmul(operands[0], operands[1], *node.inputs[2:], target=target)
         case IntegerConv() as op:

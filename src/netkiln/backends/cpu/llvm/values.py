@@ -12,6 +12,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from netkiln.backends.cpu.llvm.emit import Function
+    from netkiln.backends.cpu.target import Target
 
 
 class Ty(NamedTuple):
@@ -49,6 +50,8 @@ BFLOAT = Ty("b", 16)
 """Only for the operands of instructions that LLVM declares so. It has no arithmetic."""
 LINE = 64
 """The bytes in a line of cache."""
+_PAGE = 4096
+"""The fewest bytes in a page of memory."""
 
 Int: TypeAlias = "int | Val"
 Number: TypeAlias = "float | Val"
@@ -358,6 +361,11 @@ def spaced(start: Ptr, stride: int, lanes: int, mask: Val | None = None) -> Val:
     return joined(vectors).shuffle([at if at < (stride - 1) * lanes else at + stride - 1 for at in places])
 
 
+def _lacks_masked_bytes(target: Target) -> bool:
+    """Whether it has pages of memory, and no masked load of bytes."""
+    return not target.has_masks and target.triple.startswith(("x86_64", "aarch64", "arm64"))
+
+
 @dataclass(frozen=True, eq=False)
 class Ptr:
     """An address with an element type. Offsets count elements."""
@@ -394,9 +402,23 @@ class Ptr:
         ty = self.element.times(max(lanes, address.ty.lanes))
         if mask is None and address.ty.lanes == 1:
             return k.op(ty, f"load {_spelling(ty)}, {address}, align {self._alignment}")
+        if mask is not None and address.ty.lanes == 1 and self.element.bits == 8 and _lacks_masked_bytes(k.target):
+            return self._load_bytes(lanes, mask)
         name = f"llvm.masked.{'load' if address.ty.lanes == 1 else 'gather'}.{ty.mangled}.{address.ty.mangled}"
         enabled = k.const(True, BIT.times(ty.lanes)) if mask is None else mask
         return k.call(name, ty, address, k.const(self._alignment, I32), enabled, k.const(0, ty))
+
+    def _load_bytes(self, lanes: int, mask: Val) -> Val:
+        """LLVM would branch for each lane. But memory is mapped in pages: where one byte can be read, its page can."""
+        k, nothing = self.address.k, self.address.k.const(0, self.element.times(lanes))
+        mask, result = mask.splat(lanes), k.var(nothing)
+        with k.when((self.address.to(I64) & _PAGE - 1 <= _PAGE - lanes) & mask.any()) as otherwise:
+            result.set(select(mask, self.load(lanes), nothing))
+            otherwise()
+            live = mask.to(U8)
+            with k.loop(lanes) as lane, k.when(live.lane(lane) != 0):
+                result.set(select(k.vector(range(lanes), U8) == lane.to(U8), self[lane], result.get()))
+        return result.get()
 
     def store(self, value: Val, mask: Val | None = None) -> None:
         k, address = self.address.k, self.address

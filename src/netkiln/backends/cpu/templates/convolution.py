@@ -182,8 +182,22 @@ def convolve(op: Conv | IntegerConv, x: Value, w: Value, fill: Value, tile: Tile
     _, depth, *window = map(int, w.shape)
     if _runs_along_rows(op, depth, window):
         return _convolve_along_rows(op, x, w.astype(tile.micro.right), fill, tile, target)
+    if tile.micro.total == ir.I32 and depth > tile.micro.group and depth % tile.micro.group:
+        return _convolve_with(op, x, _in_two_parts(_by_group(w, op.groups), tile), window, fill, target)
     panels = Weights.of(_by_group(w, op.groups), tile)
     return _convolve_with(op, x, panels, window, fill, target, isinstance(op, Conv) and _should_skip_padding(op, x, w))
+
+
+def _in_two_parts(right: Value, tile: Tile) -> Weights:
+    """Panels for a depth that is not whole steps, so that the source need not be copied to pad it.
+
+    Each tap becomes two, and the second ends where the depth does. Its weights are 0 where it overlaps the first.
+    """
+    groups, taps, depth, columns = map(int, right.shape)
+    part = math.ceil(depth / (2 * tile.micro.group)) * tile.micro.group
+    second = ir.pad(right[:, :, part:], [(2 * part - depth, 0), (0, 0)])
+    parts = ir.stack([right[:, :, :part], second], 2).reshape(groups, 2 * taps, part, columns)
+    return Weights.of(parts, tile)._replace(multiple=1, blocks=2, blocks_apart=depth - part)
 
 
 def _should_skip_padding(op: Conv, x: Value, w: Value) -> bool:

@@ -17,6 +17,7 @@ from netkiln.backends.cpu.llvm.spans import Span
 from netkiln.backends.cpu.llvm.values import ADDRESS, I32, I64, LINE, U8, Int, Ptr, Ty, Val
 from netkiln.backends.cpu.templates.calls import Address, Argument, Call, Entry, Passed
 from netkiln.backends.cpu.templates.expressions import Evaluator
+from netkiln.ops.quantization import BYTES
 from netkiln.plan.template import Scheduled
 from netkiln.plan.terms import Store, dense_accesses
 
@@ -147,8 +148,25 @@ def finish_row(e: Evaluator, kernel: Scheduled, place: Sequence[Int], columns: S
     lanes = e.k.target.lanes
     # Several vectors at once let the steps of a long formula overlap.
     width = next((n * lanes for n in (4, 2) if grain % (n * lanes) == 0 == column.extent % (n * lanes)), lanes)
+
+    def finish(count: int) -> None:
+        e.known[kernel.total] = (totals + (e.value(column) - columns.start)).load(count)
+        e.store(kernel.store)
+
     with e.scope(dict(zip(outer, place, strict=True))):
         e.hoist(kernel.store)
-        for _ in e.vector_loop(column, *columns, is_aligned=grain % width == 0, width=width):
-            e.known[kernel.total] = (totals + (e.value(column) - columns.start)).load(width)
-            e.store(kernel.store)
+        start = columns.start
+        if wide := _width_for_bytes(kernel, lanes, width):
+            start, width = start + (columns.size & -wide), lanes
+            for _ in e.whole_vectors(column, columns.start, start, wide):
+                finish(wide)
+        for _ in e.vector_loop(column, start, columns.stop, is_aligned=grain % width == 0, width=width):
+            finish(width)
+
+
+def _width_for_bytes(kernel: Scheduled, lanes: int, width: int) -> int:
+    """A greater width for as much of a row as it fits, or 0. Rounding to bytes is a long run of dependent steps."""
+    extent = kernel.coordinates[-1].extent
+    if kernel.store.value.dtype not in BYTES or not isinstance(extent, int):
+        return 0
+    return next((count * lanes for count in (4, 2) if width < count * lanes <= extent), 0)

@@ -15,6 +15,8 @@ from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.emit import Function, Variable
 from netkiln.backends.cpu.llvm.scalar.floats import running_extreme
+from netkiln.backends.cpu.llvm.scalar.quantizing import FromByte, ToByte
+from netkiln.backends.cpu.llvm.scalar.tables import ByteTable, look_up, table_words
 from netkiln.backends.cpu.llvm.values import I32, I64, U64, Int, Ptr, Val, least, most, quotient, select, spaced
 from netkiln.backends.cpu.templates.calls import Argument, Call
 from netkiln.ir import dims
@@ -26,10 +28,24 @@ _STEPS_PER_PARTIAL_SUM = 512
 """Rounding grows with the number of terms that meet one total, so a long sum is a sum of shorter ones."""
 _TOTALS_IN_FLIGHT = 4
 _LIGHT_WORK = 8
-_LIGHT_MAPS = (ir.Add, ir.Sub, ir.Mul, ir.Abs, ir.Neg, ir.Equal, ir.Less, ir.Not, ir.And, ir.Or, ir.Where, ir.Cast)
+_LIGHT_MAPS = (
+    ir.Add,
+    ir.Sub,
+    ir.Mul,
+    ir.Abs,
+    ir.Neg,
+    ir.Equal,
+    ir.Less,
+    ir.Not,
+    ir.And,
+    ir.Or,
+    ir.Where,
+    ir.Cast,
+    FromByte,
+)
 _PASSED_TO: dict[ir.DType, tuple[type[ir.Map], ...]] = {
-    ir.F32: (ir.Add, ir.Sub, ir.Mul, ir.Div),
-    ir.I32: (ir.Add, ir.Sub),
+    ir.F32: (ir.Add, ir.Sub, ir.Mul, ir.Div, FromByte),
+    ir.I32: (ir.Add, ir.Sub, FromByte, ToByte),
 }
 """The maps whose constant operands are arguments."""
 _FRACTION_BITS = 2**23 - 1
@@ -80,7 +96,7 @@ class Evaluator(Call):
         k, width = self.k, width or self.k.target.lanes
         remainder = var.extent % width if is_aligned and not isinstance(var, terms.Clipped) else None
         if remainder == 0:
-            yield from self._whole_vectors(var, start, stop, width)
+            yield from self.whole_vectors(var, start, stop, width)
             return
         if k.target.has_masks:  # they cost nothing, so one copy serves
             with (
@@ -92,13 +108,13 @@ class Evaluator(Call):
             return
         end = start + (stop - start & -width)
         if dims.high(var.extent) >= width:
-            yield from self._whole_vectors(var, start, end, width)
+            yield from self.whole_vectors(var, start, end, width)
         # A remainder that is known now makes the mask a constant, and its stores need no branches.
         count = remainder if isinstance(remainder, int) else stop - end
         with k.when(end < stop), self.scope({var: end}), self.lanes(var, k.first_lanes(count, width), width):
             yield
 
-    def _whole_vectors(self, var: Var, start: Int, stop: Int, width: int) -> Iterator[None]:
+    def whole_vectors(self, var: Var, start: Int, stop: Int, width: int) -> Iterator[None]:
         with self.k.loop(start, stop, width) as at, self.scope({var: at}), self.lanes(var, None, width):
             yield
 
@@ -126,6 +142,9 @@ class Evaluator(Call):
 
     def _compute(self, term: Scalar | terms.Atom) -> Int:
         match term:
+            case terms.Apply(dtype, ByteTable() as op, (operand,)):
+                table = self.pass_table(table_words(op, self.k.target))
+                return look_up(table, self.value(operand)).to(scalar.register_type(dtype))
             case terms.Apply(_, op, operands):
                 return scalar.apply_map(op, [x.dtype for x in operands], [self._operand(op, x) for x in operands])
             case terms.Load(dtype):
@@ -267,7 +286,7 @@ class Evaluator(Call):
                 return
             if _is_worth_widening(term, wide := _TOTALS_IN_FLIGHT * k.target.lanes):
                 totals, end = k.var(start.lane(0).splat(wide)), first + (stop - first & -wide)
-                for _ in self._whole_vectors(last, first, end, wide):
+                for _ in self.whole_vectors(last, first, end, wide):
                     totals.set(combine(totals.get(), self.value(term.body)))
                 total.set(combine(total.get(), folded(totals.get(), k.target.lanes, combine)))
                 first = end

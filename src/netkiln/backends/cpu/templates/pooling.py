@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from netkiln import ir
+from netkiln.backends.cpu.llvm.scalar.quantizing import WholeToInteger
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import costs
 from netkiln.backends.cpu.templates.channelwise.plan import channelwise, channelwise_cost
@@ -20,6 +21,8 @@ from netkiln.ops.pooling import MaxPool, SumPool
 from netkiln.plan.layout import Layout, layout_of
 from netkiln.plan.loops import SHORT_STRIDE
 from netkiln.plan.windows import static_sizes
+
+_MOST_SLICED_TAPS = 9
 
 
 def _without_idle_taps(op: MaxPool | SumPool, lengths: ir.Shape) -> MaxPool | SumPool:
@@ -52,6 +55,17 @@ def _by_slices(op: MaxPool | SumPool, x: Value, window: Sequence[int]) -> Value:
     return x
 
 
+def _bytes_by_slices(op: MaxPool | SumPool, x: Value, window: Sequence[int], fill: float) -> Value:
+    """The maximum of one slice for each tap, channels last. Loops compare a register of bytes at once."""
+    padded = ir.pad(x.moveaxis(1, -1), [*op.pads, (0, 0)], ir.constant(fill, x.dtype))
+    taps = [padded]
+    settings = zip(window, op.strides, op.dilations, window_counts(x, *op.geometry), strict=True)
+    for axis, (size, step, dilation, count) in enumerate(settings, 1):
+        starts = range(0, size * dilation, dilation)
+        taps = [ir.Slice(axis, at, at + (count - 1) * step + 1, step)(y) for y in taps for at in starts]
+    return functools.reduce(ir.maximum, taps).moveaxis(-1, 1)
+
+
 def _without_pad(op: MaxPool | SumPool, x: Value, fill: float) -> tuple[MaxPool | SumPool, Value, float]:
     """The pool with a Pad before it as its own padding, its source, and what it is padded with."""
     padded, order = x, tuple(range(x.rank))
@@ -81,6 +95,8 @@ def claim_pool(op: MaxPool | SumPool, x: Value, target: Target, wish: Layout | N
     shape = (*x.shape[:2], *window_counts(x, *op.geometry))
     kind: Literal["max", "sum"] = "max" if isinstance(op, MaxPool) else "sum"
     op, x, fill = _without_pad(op, x, float(ir.identity_of(kind, x.dtype)))
+    if x.dtype != ir.F32 and math.prod(window) <= _MOST_SLICED_TAPS and dims.low(x.shape[1]) >= target.lanes:
+        return _bytes_by_slices(op, x, window, fill)
     if x.dtype == ir.F32:
         along_pixels = plan_pixelwise(
             kind, op, x, window, (x.shape[1], 1, 1), (wish or layout_of(x)) == "last", target, fill
@@ -92,4 +108,4 @@ def claim_pool(op: MaxPool | SumPool, x: Value, target: Target, wish: Layout | N
     if 4 * dims.high(x.shape[1]) <= target.lanes:
         return None  # generic loops, along the image's rows, fill the vectors better
     y = channelwise(kind, op, x.moveaxis(1, -1), window, ir.constant(fill, x.dtype), target)
-    return None if y is None else y.astype(x.dtype).moveaxis(-1, 1)
+    return None if y is None else (y if x.dtype == ir.F32 else WholeToInteger()(y).astype(x.dtype)).moveaxis(-1, 1)

@@ -6,10 +6,10 @@ from functools import partial
 from typing import TypeAlias
 
 from netkiln import ir
-from netkiln.backends.cpu.llvm.scalar import arithmetic, exponential, floats, power, sigmoids, trigonometric
+from netkiln.backends.cpu.llvm.scalar import arithmetic, exponential, floats, power, quantizing, sigmoids, trigonometric
 from netkiln.backends.cpu.llvm.scalar.casts import cast
 from netkiln.backends.cpu.llvm.scalar.storage import decode, encode, narrowed, storage_type
-from netkiln.backends.cpu.llvm.values import Val, align, intrinsic, least, most, select
+from netkiln.backends.cpu.llvm.values import I32, Val, align, intrinsic, least, most, select
 
 _Table: TypeAlias = dict[type[ir.Map], Callable[..., Val]]
 
@@ -66,6 +66,12 @@ def apply_map(op: ir.Map, dtypes: Sequence[ir.DType], operands: Sequence[Val]) -
             return select(*operands)
         case ir.Cast():
             return cast(operands[0], dtypes[0], op.dtype)
+        case quantizing.ToByte():
+            return quantizing.to_byte(operands[0], operands[1], op.dtype)
+        case quantizing.FromByte():
+            return quantizing.from_byte(*operands)
+        case quantizing.WholeToInteger():
+            return operands[0].to(I32)
         case ir.Bitcast():
             return decode(encode(operands[0], dtypes[0]).bits_as(storage_type(op.dtype)), op.dtype)
     result = (_ON_FLOATS if dtypes[0] in ir.FLOATS else _ON_INTEGERS)[type(op)](*align(*operands))

@@ -28,6 +28,7 @@ from netkiln.backends.cpu.llvm.values import (
     Ptr,
     Val,
     fma,
+    least,
     most,
     quotient,
     select,
@@ -71,6 +72,9 @@ class _Run(NamedTuple):
     new_lines: int
     """How many lines of the window no earlier line of the result has read."""
     is_masked: bool
+    """Whether all the channels fill less than one vector."""
+    overlaps: bool
+    """Whether the last vector is moved back to end with the channels, which is quicker than a mask."""
     overflows_l1: bool
 
     @property
@@ -115,7 +119,8 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
     *outer, last = p.axes
     element, window_lines = scalar.storage_type(p.source_dtype), taps_of(outer)
     new_lines = min(outer[-1].step, outer[-1].taps)
-    run = _Run(p.combine, p.pixels, last.taps, last.step, last.dilation, new_lines, p.channels % p.lanes != 0, False)
+    ends = p.channels < p.lanes, p.channels > p.lanes and p.channels % p.lanes != 0
+    run = _Run(p.combine, p.pixels, last.taps, last.step, last.dilation, new_lines, *ends, overflows_l1=False)
     read_bytes = window_lines * len(run.columns) * p.channels * element.bits // 8
     # Every column is checked against the edge, padded or not, since the last run may reach past the end.
     extent, stride, before, length = map(call.word, (last.extent, last.stride, last.before, last.places or 0))
@@ -144,9 +149,10 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
 
 def _compute_region(call: Call, layer: _Layer) -> None:
     k, lanes = call.k, call.k.target.lanes
-    sums = (call.scratch + layer.table_bytes).of(F32)
+    # A last vector that is moved back may start before the region's channels, so each pixel has room for that.
+    sums = (call.scratch + layer.table_bytes).of(F32) + lanes
     channels = call.columns.times(VECTORS_PER_COLUMN * lanes, layer.channels)
-    pixel_floats = channels.size + (lanes - 1) & -lanes
+    pixel_floats = (channels.size + (lanes - 1) & -lanes) + select(k.int(channels.size) < lanes, lanes, 0)
     runs_in_turn = most(quotient(TURN_BYTES // 4, layer.pixels * pixel_floats), 1)
     with each_period(k, call.rows, layer.runs) as (line, runs):
         starts = first_taps(layer.outer, line)
@@ -221,6 +227,7 @@ def _compute_run(k: Function, run: _Run, window: _Window, channels: Span, sums: 
     identity = ir.identity_of("max" if run.combine == "max" else "sum", ir.F32)
     with k.loop(channels.start, channels.stop, lanes) as channel:
         mask = k.first_lanes(channels.stop - channel, lanes) if run.is_masked else None
+        first = least(channel, channels.stop - lanes) if run.overlaps else channel
         totals = [k.var(k.const(identity, F32.times(lanes))) for _ in range(run.pixels)]
         _fetch_share(run, following, channel)
         with k.loop(window.lines) as line:
@@ -230,12 +237,12 @@ def _compute_run(k: Function, run: _Run, window: _Window, channels: Span, sums: 
                 weights = window.weights + (channel * window.lines + line * lanes) * run.taps
             loaded: dict[int, Val] = {}
             for at, column in enumerate(run.columns):
-                place = Ptr(addresses[at].to(ADDRESS), element) + channel
+                place = Ptr(addresses[at].to(ADDRESS), element) + first
                 if run.overflows_l1:  # so the next vectors of channels would each wait for L2
                     (place.of(U8) + LINE).prefetch(1)
                 _add_column(run, totals, column, place.load(lanes, mask).to(F32), weights, loaded)
         for pixel, total in enumerate(totals):
-            (sums.start + (pixel * sums.pixel_floats + channel - channels.start)).store(total.get())
+            (sums.start + (pixel * sums.pixel_floats + first - channels.start)).store(total.get())
 
 
 def _add_column(

@@ -71,7 +71,8 @@ class Channelwise(Template, abstract=True):
 
     @property
     def scratch_bytes(self) -> int:
-        return self.table_bytes + max(TURN_BYTES, 4 * self.pixels * (self.channels + -self.channels % self.lanes))
+        pixel_floats = max(self.channels + -self.channels % self.lanes, 2 * self.lanes)
+        return self.table_bytes + 4 * self.lanes + max(TURN_BYTES, 4 * self.pixels * pixel_floats)
 
     @property
     def work(self) -> Work:
@@ -122,6 +123,14 @@ def _run_length(last: Axis, target: Target) -> int:
     return min(range(most, 0, -1), key=lambda pixels: math.ceil(width / pixels) * (max(pixels, 6) + 1))
 
 
+def _in_vectors(w: Value, lanes: int) -> Value:
+    """[taps, channels] as [vectors, taps, lanes]. The last vector ends with the last channel, if they fill one."""
+    taps, channels = map(int, w.shape)
+    if channels > lanes and channels % lanes:
+        w = ir.concat([w[:, : channels - channels % lanes], w[:, -lanes:]], 1)
+    return pad_depth(w, lanes).reshape(taps, -1, lanes).swapaxes(0, 1)
+
+
 def channelwise(
     combine: Combine, op: Sliding, x: Value, window: Sequence[int], fill: Value, target: Target, *weights: Value
 ) -> Value | None:
@@ -132,5 +141,5 @@ def channelwise(
     source, (offset, strides) = strided_view(x)
     axes = window_axes(op, x.shape[:-1], strides, window)
     template = Channelwise(combine, tuple(axes), offset, channels, _run_length(axes[-1], target), lanes, x.dtype)
-    packed = (pad_depth(flush_weights(w), lanes).reshape(w.shape[0], -1, lanes).swapaxes(0, 1) for w in weights)
+    packed = (_in_vectors(flush_weights(w), lanes) for w in weights)
     return template(source, padding_row(fill, channels), *packed).reshape(*(axis.extent for axis in axes), channels)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from netkiln.backends.cpu.templates.expressions import Evaluator
 from netkiln.backends.cpu.templates.loops.region import each_row, span_of
 from netkiln.backends.cpu.templates.loops.shuffles import emit_interleaving, emit_transposing
+from netkiln.ops.quantization import BYTES
 from netkiln.plan.loops import Loops
 from netkiln.plan.serial import Updates
 
@@ -42,9 +43,12 @@ def _emit_nest(e: Evaluator, kernel: Loops) -> None:
 
 
 def _width(e: Evaluator, kernel: Loops) -> int:
-    """A reduction down columns takes several vectors at once, so as to read whole lines of cache from each row."""
-    lanes = e.k.target.lanes
-    widths = (4 * lanes, 2 * lanes) if kernel.reduces_down_columns else ()
+    """A reduction down columns takes several vectors at once, so as to read whole lines of cache from each row.
+
+    So does a kernel that stores bytes, since four vectors of floats narrow into one register.
+    """
+    lanes, stores_bytes = e.k.target.lanes, kernel.store.value.dtype in BYTES and not kernel.reduces_each_row
+    widths = (4 * lanes, 2 * lanes) if kernel.reduces_down_columns or stores_bytes else ()
     return next((width for width in widths if kernel.inner[-1].extent % width == 0), lanes)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from netkiln import ir
-from netkiln.backends.cpu.micro.integers import for_bytes
+from netkiln.backends.cpu.llvm.scalar.quantizing import WholeToInteger
+from netkiln.backends.cpu.micro.seven_bits import tile_for_weights
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import convolution
 from netkiln.backends.cpu.templates.channelwise.plan import channelwise
@@ -36,8 +37,9 @@ def claim_matmul(
 ) -> Value | None:
     if b.rank < 2 or a.rank < 2 or (b.rank > 2 and a.shape[:-2] != b.shape[:-2]):
         return None
-    tile = for_bytes(target, a.dtype).best_tile(target, b.shape[-1])
-    (a, a_zero), (b, b_zero) = _recoded(a, a_zero, tile.micro.left), _recoded(b, b_zero, ir.I8)
+    b, b_zero = _recoded(b, b_zero, ir.I8)
+    tile = tile_for_weights(a.dtype, b, *b.shape[-2:], target)
+    a, a_zero = _recoded(a, a_zero, tile.micro.left)
     panels = Weights.of(b.reshape(dims.product(b.shape[:-2]), 1, *b.shape[-2:]), tile)
     y = multiply(a, panels, b.rank - 2, target).reshape(*a.shape[:-1], b.shape[-1])
     # The tile multiplies the stored bytes, so the zero points are taken out of its sums afterwards.
@@ -58,13 +60,15 @@ def claim_conv(
         weights = w.astype(ir.F32).reshape(outputs, -1).transpose()
         weights = weights if w_zero is None else weights - w_zero.astype(ir.F32).reshape(-1)
         if (sums := channelwise("weigh", op, x, sizes[2:], fill, target, weights)) is not None:
-            centred: Value = sums - fill.astype(ir.F32) * weights.sum(0)
-            return centred.astype(ir.I32).moveaxis(-1, 1)
-    micro, columns = for_bytes(target, x.dtype), outputs // op.groups
-    (x, x_zero), (w, w_zero) = _recoded(x, x_zero, micro.left), _recoded(w, w_zero, ir.I8)
+            centred = sums if _is_zero(fill) else sums - fill.astype(ir.F32) * weights.sum(0)
+            return WholeToInteger()(centred).moveaxis(-1, 1)
+    (w, w_zero), columns = _recoded(w, w_zero, ir.I8), outputs // op.groups
+    tile = tile_for_weights(x.dtype, w, sizes[1], columns, target)
+    micro = tile.micro
+    x, x_zero = _recoded(x, x_zero, micro.left)
     x_zero, w_zero = x_zero.reshape(), w_zero.reshape(-1)
     fill = x_zero.astype(micro.left)
-    y = convolution.convolve(op, x, w, fill, micro.best_tile(target, columns), target)
+    y = convolution.convolve(op, x, w, fill, tile, target)
     if not _is_zero(x_zero):
         y = y - x_zero * (w.astype(ir.I32).reshape(outputs, -1).sum(1) - w_zero * dims.product(sizes[1:]))
     if not _is_zero(w_zero):

@@ -226,6 +226,8 @@ class Weights(NamedTuple):
     """Into how many taps the depth is cut."""
     palette: Value | None = None
     places: CodePlaces | None = None
+    blocks_apart: int | None = None
+    """How far into the depth each block starts after the last, if they overlap."""
 
     @staticmethod
     def of(right: Value, tile: Tile) -> Weights:
@@ -236,7 +238,7 @@ class Weights(NamedTuple):
     def template(
         self, target: Target, groups: Sequence[Axis], rows: Sequence[Axis], offset: Dim, groups_last: bool = False
     ) -> Product:
-        blocks = [Axis(1, self.multiple, taps=self.blocks)] if self.blocks > 1 else []
+        blocks = [Axis(1, self.blocks_apart or self.multiple, taps=self.blocks)] if self.blocks > 1 else []
         axes = merge_axes(groups), merge_axes([*rows, *blocks])
         return Product(target, self.tile, *axes, offset, self.steps, self.columns, groups_last)
 
