@@ -15,6 +15,7 @@ from netkiln.ops.quantization import Dequantize, DynamicQuantize, IntegerConv, I
 from netkiln.ops.recurrent import Recurrent
 from netkiln.quantize.balancing import balance
 from netkiln.quantize.layers import Layer, Wiring, find_layers, stored_tensors
+from netkiln.quantize.matrices import evened, is_tied, row_gains
 from netkiln.quantize.moves import Moves
 from netkiln.quantize.parameters import LayerParameters, Parameters, TensorParameters
 from netkiln.quantize.weights import RoundedWeights, round_weights
@@ -45,6 +46,8 @@ class Quantizing(ir.Replay):
         self.tensors = {x: parameters.tensors[name] for x, name in wiring.names.items() if name in parameters.tensors}
         self.moves = Moves(wiring, layers) if parameters.placement == "sources" else None
         self.stored = self.stored_without(set())
+        self.rounded: dict[Layer, RoundedWeights] = {}
+        self.gains: dict[Value | None, ir.Array] = {}
 
     def stored_without(self, widened: Set[str]) -> set[Value]:
         """The tensors that all readers see rounded, if these layers are left in float."""
@@ -71,9 +74,16 @@ class Quantizing(ir.Replay):
         return round_tensor(new, self.tensors.get(old)) if old in self.stored else new
 
     def emit_layer(self, layer: Layer, choice: LayerParameters, inputs: Sequence[Value | None]) -> Value:
-        rounded = None if choice.weights == "float" else round_weights(layer, choice)
         x, weights, bias = (*inputs, None)[:3]
         assert x is not None and weights is not None
+        if choice.weights != "float" and (shared := self._shared_table(layer, choice)) is not None:
+            return _look_up_columns(shared, weights)
+        if choice.weights != "float" and choice.evened:
+            gains = self._row_gains(layer, choice)
+            x = x * gains
+            rounded: RoundedWeights | None = round_weights(*evened(layer, choice, gains))
+        else:
+            rounded = None if choice.weights == "float" else self._rounded(layer, choice)
         if layer.input is None:
             return super().emit(layer.node, inputs)[0] if rounded is None else _look_up(rounded, weights)
         if rounded is not None:
@@ -89,6 +99,33 @@ class Quantizing(ir.Replay):
         if tensor is not None and rounded is not None and bias is not None:
             bias = _integer_bias(bias, np.float32(tensor.scale) * rounded.scales)
         return super().emit(layer.node, [x, weights, bias])[0]
+
+    def _rounded(self, layer: Layer, choice: LayerParameters) -> RoundedWeights:
+        """A tied embedding and its product get the very same arrays, which a file then holds once."""
+        if choice is not self.choices[layer]:
+            return round_weights(layer, choice)
+        if layer not in self.rounded:
+            self.rounded[layer] = round_weights(layer, choice)
+        return self.rounded[layer]
+
+    def _row_gains(self, layer: Layer, choice: LayerParameters) -> ir.Array:
+        """Matrices that share an input share their gains, so that it is multiplied and rounded once."""
+        if not layer.is_matrix or choice.input != "float":
+            raise InputError(f'"{layer.name}" cannot be evened: that needs a matrix product with a float input')
+        if layer.input not in self.gains:
+            siblings = [other for other in self.choices if other.is_matrix and other.input is layer.input]
+            self.gains[layer.input] = row_gains(siblings)
+        return self.gains[layer.input]
+
+    def _shared_table(self, layer: Layer, choice: LayerParameters) -> RoundedWeights | None:
+        """The rounded weights of the product that a look-up is tied to, if that has groups of integers."""
+        if choice.tied_to is None:
+            return None
+        matrix = next((other for other in self.choices if other.name == choice.tied_to and other.is_matrix), None)
+        if matrix is None or not is_tied(layer, matrix):
+            raise InputError(f'"{layer.name}" is no look-up in the weights of a matrix product "{choice.tied_to}"')
+        own = self.choices[matrix]
+        return None if own.weights == "float" or own.evened or not own.group_size else self._rounded(matrix, own)
 
     def _dynamic(self, layer: Layer, x: Value, rounded: RoundedWeights | None, bias: Value | None) -> Value:
         op = layer.node.op.substitute(self.dims)
@@ -117,6 +154,14 @@ def _look_up(table: RoundedWeights, indices: Value) -> Value:
     """Rows are fetched first, so that no engine dequantises the whole table."""
     q = ir.take(convert(table.q, I8), indices)
     return q.astype(F32) * (ir.take(table.scales[:, None], indices) if table.scales.ndim else table.scales)
+
+
+def _look_up_columns(matrix: RoundedWeights, indices: Value) -> Value:
+    q, scales = (
+        ir.take(part, indices, 1)
+        for part in (matrix.q if matrix.q.dtype == I8 else convert(matrix.q, I8), matrix.scales)
+    )
+    return (q.astype(F32) * spread(scales, q, 0, matrix.layout.block_size)).moveaxis(0, -1)
 
 
 def _integer_bias(bias: Value, scales: ir.Array) -> Value:

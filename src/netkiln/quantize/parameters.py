@@ -58,6 +58,12 @@ class LayerParameters(_Record):
     """What is added to each weight's nearest integer, as `pack_offsets` writes it."""
     bias_shifts: list[float] | None = None
     """What is added to each output channel's bias."""
+    evened: bool | None = None
+    """Whether a matrix's rows are divided by their typical sizes, by which its input is then multiplied."""
+    short_scales: bool | None = None
+    """Whether derived scales are rounded to float16's precision, so that they can be stored in it."""
+    tied_to: str | None = None
+    """For a look-up, the matrix product whose weights are the table's transpose. It reads their integers."""
 
 
 def pack_offsets(offsets: Array) -> str:

@@ -20,6 +20,7 @@ from netkiln.quantize.balancing import balance
 from netkiln.quantize.calibration import Mode, Settings, plain_parameters
 from netkiln.quantize.judging import Judge
 from netkiln.quantize.layers import Wiring, find_layers
+from netkiln.quantize.matrices import tune_matrices
 from netkiln.quantize.parameters import MAX_GROUP_SIZE, Parameters
 from netkiln.quantize.samples import Data, Sample, read_samples
 from netkiln.quantize.statistics import RangeMethod, check_range_method
@@ -99,6 +100,8 @@ def quantize(
             parameters, work = tuned_parameters(graph, itertools.chain(judged, samples), settings)
         else:
             parameters = plain_parameters(graph, itertools.chain(judged, samples) if judged else None, settings)
+        if tune and mode == "weights":
+            tune_matrices(graph, parameters)
         parameters.distinct_dims = distinct_dims
 
     judge = Judge(graph, judged) if judged else None

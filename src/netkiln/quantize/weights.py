@@ -16,6 +16,8 @@ from netkiln.quantize.parameters import LEAST_SCALE, LayerParameters, unpack_off
 
 _STRETCHES = (1.0, 0.88, 0.94, 1.06, 1.12, 1.2)
 """Where a group's extreme weight is tried, as a share of the most negative integer."""
+_HALF_TOLERANCE = 2**-7
+"""A scale that is smaller by this share clips the largest 8-bit weight by one step."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ def round_weights(layer: Layer, parameters: LayerParameters) -> RoundedWeights:
         scales = _usable(np.abs(grouped).max(axes, keepdims=True) / most)
     else:
         scales = _searched_scales(grouped, axes, least, most, _importance(layer, parameters, grouped))
+    if parameters.short_scales and parameters.scales is None:
+        scales = _in_half_precision(scales)
     q = np.clip(np.rint(grouped / scales), least, most)
     if parameters.offsets is not None:
         offsets = unpack_offsets(parameters.offsets, weights.size, layer.name).reshape(weights.shape)
@@ -95,6 +99,10 @@ def _in_groups(matrix: Array, size: int) -> Array:
 
 def _importance(layer: Layer, parameters: LayerParameters, grouped: Array) -> Array:
     """How much each weight's error counts. Without data, the large weights are the ones that a network leans on."""
+    if parameters.input_squares is None and parameters.evened:
+        # Even rows have lost what their sizes said, so it leans less on them.
+        sizes = np.abs(grouped) / (np.abs(grouped).max() or 1)
+        return np.asarray(sizes + np.sqrt(np.square(sizes).mean(tuple(range(grouped.ndim - 1)))))
     if parameters.input_squares is None or not layer.is_matrix:
         return np.asarray(np.square(grouped / (np.abs(grouped).max() or 1)))
     squares = _numbers(layer, "input_squares", parameters.input_squares, int(layer.weights.shape[0]))[:, None]
@@ -115,6 +123,13 @@ def _searched_scales(weights: Array, axes: tuple[int, ...], least: int, most: in
         gain = fitted * agreement
         best, best_gain = np.where(gain > best_gain, fitted, best), np.maximum(gain, best_gain)
     return _usable(best)
+
+
+def _in_half_precision(scales: Array) -> Array:
+    """A scale that is too large or too small for float16 to come near it stays as it is."""
+    with np.errstate(over="ignore"):
+        halves = scales.astype(np.float16).astype(F32)
+    return np.where(np.abs(halves - scales) <= np.abs(scales) * _HALF_TOLERANCE, halves, scales)
 
 
 def _usable(scales: Array) -> Array:
