@@ -143,6 +143,31 @@ def test_an_export_replaces_an_earlier_one_but_no_file_that_was_added(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive  # Zig first builds Windows' C library, which takes two minutes
+def test_the_libraries_and_the_example_link_for_windows(tmp_path, monkeypatch):
+    monkeypatch.setitem(TARGETS, "windows", replace(TARGETS["x86-64-avx2"], triple="x86_64-pc-windows-msvc"))
+    netkiln.export(trace(lambda x: x + 1, x=(2,)), tmp_path, target="windows", program=True)
+    assert {"example.exe", "model.dll", "model.lib"} <= {file.name for file in tmp_path.iterdir()}
+    zig = sys.executable, "-m", "ziglang"
+    linked = shell(tmp_path, *zig, "cc", "-target", "x86_64-windows-gnu", "-O2", "-s", "example.c", "model.lib")
+    assert linked.returncode == 0, linked.stderr
+
+
+@pytest.mark.slow
+def test_the_library_for_macos_is_an_archive_of_apples_kind(tmp_path, monkeypatch):
+    monkeypatch.setitem(TARGETS, "mac", replace(TARGETS["aarch64"], triple="arm64-apple-darwin23"))
+    netkiln.export(trace(lambda x: x + 1, x=(2,)), tmp_path, target="mac")
+    zig = sys.executable, "-m", "ziglang"
+    assert shell(tmp_path, *zig, "ar", "rcs", "--format=darwin", "llvm.a", "model.o").returncode == 0
+    ours, llvms = ((tmp_path / name).read_bytes() for name in ("libmodel.a", "llvm.a"))
+    assert ours[:13] == llvms[:13] and ours[68:80] == llvms[68:80]  # the index's name, in the header and after it
+    assert ours.index((tmp_path / "model.o").read_bytes()) % 8 == 0
+    linked = shell(tmp_path, *zig, "cc", "-target", "aarch64-macos", "example.c", "libmodel.a", "-o", "example")
+    assert linked.returncode == 0, linked.stderr
+    assert (tmp_path / "libmodel.dylib").exists()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "triple", "magic"),
     [("aarch64", "arm64-apple-darwin", b"\xcf\xfa\xed\xfe"), ("x86-64-avx2", "x86_64-pc-windows-msvc", b"\x64\x86")],

@@ -71,10 +71,12 @@ def _entry(path: Path, status: os.stat_result, compiler: str) -> Entry:
 
 def clear() -> tuple[int, int]:
     """How many files and bytes were removed. A process that has mapped an entry goes on using it."""
-    files = list(cache.our_files())
+    files, refusal = list(cache.our_files()), None
     for path, _ in files:
         try:
             path.unlink(missing_ok=True)
-        except OSError as error:
-            raise Error(f"it cannot be removed: {error.strerror}", file=str(path)) from None
+        except OSError as error:  # Windows keeps an entry that a process is using; the others should still go
+            refusal = Error(f"it cannot be removed: {error.strerror}", file=str(path))
+    if refusal:
+        raise refusal
     return len(files), sum(status.st_size for _, status in files)

@@ -78,9 +78,8 @@ def _refuse_host_calls(planned: ir.Graph) -> None:
 
 def _write_libraries(folder: Path, name: str, code: bytes, target: Target) -> None:
     symbols = [f"{name}_{function}" for function in FUNCTIONS]
-    prefix = "_" if "apple" in target.triple else ""
     (folder / f"{name}.o").write_bytes(code)
-    (folder / f"lib{name}.a").write_bytes(linking.static_library("model.o", code, [prefix + x for x in symbols]))
+    (folder / f"lib{name}.a").write_bytes(linking.static_library(code, symbols, target))
     if library := linking.shared_library_name(name, target):
         if linking.can_link() or "wasm" in target.triple:
             linking.link_shared(folder, f"{name}.o", library, symbols, target)

@@ -7,6 +7,12 @@
 
 #include "${name}.h"
 
+#ifdef _WIN32 /* whose C library has its own pair of functions for aligned memory */
+#include <malloc.h>
+#define aligned_alloc(alignment, bytes) _aligned_malloc(bytes, alignment)
+#define free _aligned_free
+#endif
+
 static void require(int holds, const char *subject, const char *message) {
     if (holds) return;
     fprintf(stderr, "error: %s: %s\n", subject, message);
