@@ -1,6 +1,5 @@
 """Valid models of every format, and how each reader is given a changed copy."""
 
-import resource
 import shutil
 import signal
 import warnings
@@ -101,6 +100,8 @@ def _saved(graph, path):
 
 
 def limit_process():
+    import resource  # Windows lacks it
+
     def give_up(*_):
         raise KeyboardInterrupt(f"loading took over {_MOST_SECONDS} s")  # a reader may catch any Exception
 

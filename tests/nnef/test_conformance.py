@@ -6,7 +6,6 @@ import re
 
 import numpy as np
 import pytest
-import tract
 from support.nnef_models import TRACT, by_netkiln, by_tract, write_model
 from support.onnx_cases import check_outputs, compare, node_case, node_names
 
@@ -43,7 +42,7 @@ def test_the_fault_is_tracts_own(fault, tmp_path):
 
 
 def test_tract_loses_small_float16_logarithms_in_the_onnx_file_too():
-    names = node_names(ROUNDED_TOO_OFTEN)
+    tract, names = pytest.importorskip("tract"), node_names(ROUNDED_TOO_OFTEN)
     assert names
     for case in map(node_case, names):
         (y,) = tract.onnx().load(str(case.path)).into_model().into_runnable().run(list(case.inputs.values()))
@@ -57,7 +56,7 @@ def tier(number):
 
 @pytest.mark.parametrize("number", [pytest.param(number, marks=tier(number)) for number in range(SHARDS)])
 def test_node_tests(number, tmp_path, subtests):
-    names, written = node_names(), 0
+    tract, names, written = pytest.importorskip("tract"), node_names(), 0
     random.Random(0).shuffle(names)
     for case in map(node_case, shard := names[number::SHARDS]):
         try:

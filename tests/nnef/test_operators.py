@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pytest
-import tract
 from support.nnef_models import TRACT, assert_agree, by_khronos, by_netkiln, by_tract, floats, write_model
 from support.onnx_cases import node_case
 
@@ -203,7 +202,7 @@ def test_codes_of_a_range_are_signed_in_tract(tmp_path):
     "name", ["convinteger_with_padding", "matmulinteger", "qlinearconv", "qlinearmatmul_3D_int8_float32"]
 )
 def test_integer_products_that_tract_writes(name, tmp_path):
-    case = node_case(f"test_{name}")
+    tract, case = pytest.importorskip("tract"), node_case(f"test_{name}")
     tract.nnef().write_model_to_dir(tract.onnx().load(str(case.path)).into_model(), str(tmp_path / "m"))
     assert_agree(by_netkiln(tmp_path / "m", case.inputs), list(case.outputs.values()))
 

@@ -5,6 +5,7 @@ import array
 import numpy as np
 import pytest
 from support.onnx_text import model_bytes
+from support.processes import linux_only
 
 import netkiln
 from netkiln import ir
@@ -207,6 +208,7 @@ def test_random_operators_draw_anew_on_each_run(saved):
     assert len({model.run({})["y"].tobytes() for _ in range(3)}) == 3
 
 
+@linux_only
 @pytest.mark.parametrize(
     ("files", "most"),
     [

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tract
 
 import netkiln
 from netkiln.formats.nnef.tensors import encode_tensor
@@ -39,6 +38,7 @@ def by_netkiln(path, inputs):
 
 
 def by_tract(path, inputs):
+    tract = pytest.importorskip("tract")  # it has no wheel for Linux on Arm
     model = tract.nnef().with_onnx().with_tract_transformers().load(str(path)).into_runnable()
     return [y.to_numpy() for y in model.run([np.array(x, order="C") for x in inputs.values()])]
 
