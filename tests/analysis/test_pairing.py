@@ -118,12 +118,26 @@ def test_a_fault_in_a_converted_model_is_named(weights, name, twin):
     assert (report["first"]["name"], report["first"]["twin"], makers(report)) == (name, twin, {name})
 
 
+def test_names_that_a_converter_has_shifted_do_not_mislead():
+    text = """g (float[1, 4, 5, 6] x) => (float[1, 4, 5, 6] y) {{
+        {0} = Conv (x, w1) {1} = Conv ({0}, w2) y = Relu ({1}) }}"""
+    models = saved("a.onnx", text.format("c1", "c2"), PLAIN), saved("b.onnx", text.format("c0", "c1"), PLAIN)
+    layers = compare(*models, *UNREWRITTEN, differs=False)["layers"]
+    assert [(layer["name"], layer["twin"]) for layer in layers] == [("c0", "c1"), ("c1", "c2"), ("y", "y")]
+
+
 def test_inputs_and_outputs_may_have_their_channels_elsewhere():
     first = "g (float[1, 4, 5, 6] x) => (float[1, 4, 5, 6] y) { y = Conv (x, w1) }"
     last = """g (float[1, 5, 6, 4] x) => (float[1, 5, 6, 4] y) {
         a = Transpose <perm = [0, 3, 1, 2]> (x)  b = Conv (a, w1)  y = Transpose <perm = [0, 2, 3, 1]> (b) }"""
     text = command("compare", saved("a.onnx", first, PLAIN), saved("b.onnx", last, PLAIN), *UNREWRITTEN)
     assert 'the output "y" is compared with its channels moved' in text
+
+
+def test_shuffled_outputs_are_paired_by_what_they_hold():
+    one = "g (float[3] x) => (float[3] a, float[3] b, float[1] c) { a = Sin (x)  b = Cos (x)  c = ReduceMax (x) }"
+    other = "g (float[3] x) => (float[1] p, float[3] q, float[3] r) { p = ReduceMax (x)  q = Cos (x)  r = Sin (x) }"
+    compare(saved("a.onnx", one, {}), saved("b.onnx", other, {}), *UNREWRITTEN, differs=False)
 
 
 CONTROL = """g (float[2, 5] x, bool wanted, int64 count) => (float[2, 5] y, float[n, 2, 5] all) {

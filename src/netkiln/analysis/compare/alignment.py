@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from netkiln import ir
@@ -13,6 +13,7 @@ from netkiln.analysis.compare.weights import constants_gap
 from netkiln.analysis.compare.wiring import Wiring, is_foldable, is_view, sources, viewed
 from netkiln.ir import Value
 from netkiln.ir.maps import Map
+from netkiln.ops.activations import Activation
 
 _ALIKE = 0.9
 """The likeness from which two layers count as having the same weights."""
@@ -38,7 +39,9 @@ def align(ours: Wiring, theirs: Wiring, ends: Mapping[Value, Value]) -> list[Mat
         for shared, x in _by(key, ours).items():
             twin = others.get(shared)
             if twin is not None and ours.is_free(x) and theirs.is_free(twin) and may_match(x, twin):
-                alignment.pair([x], [twin])
+                is_mistaken = _lies_elsewhere(x, ours, twin, theirs) or _lies_elsewhere(twin, theirs, x, ours)
+                if not is_mistaken:
+                    alignment.pair([x], [twin])
     for x in ours.values:
         if ours.is_free(x):
             alignment.find_twin(x)
@@ -64,6 +67,20 @@ def _origin(value: Value) -> Hashable:
 def _by(key: Callable[[Value], Hashable], side: Wiring) -> dict[Hashable, Value]:
     """The last value with each key, since a source node's result is the last that is made for it."""
     return {(found, side.iterations.get(value, ())): value for value in side.values if (found := key(value))}
+
+
+def _lies_elsewhere(x: Value, ours: Wiring, y: Value, theirs: Wiring) -> bool:
+    """Whether the weights show that y only has x's name, as happens when a converter numbers the layers anew."""
+    if not ours.products[x]:
+        return False
+    if viewed(x) in ours.fingerprints and isinstance(viewed(y).op, Activation):
+        return True
+    own = ours.fingerprints[ours.products[x][-1]]
+
+    def is_among(products: Iterable[Value]) -> bool:
+        return any(own.likeness(theirs.fingerprints[product]) >= _ALIKE for product in products)
+
+    return not is_among(theirs.products[y]) and is_among(theirs.fingerprints)
 
 
 def _same_kind(x: Value, y: Value) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from netkiln.analysis.names import shortened
 from netkiln.errors import InputError
 from netkiln.ir import Array, Graph, Value
 
-_T = TypeVar("_T")
 _LONGEST_TITLE = 48
 _ITERATIONS = (3, 32)
 """How many of a loop's are looked into: at first, and if the first difference then lies in the rest of a loop."""
@@ -141,16 +140,14 @@ class Comparison:
 
 def compare(expected: Side, actual: Side, tolerance: float) -> Comparison:
     theirs, ours = expected.outputs(), actual.outputs()
-    outputs, moved = {}, []
-    for name, (got, want) in _paired(ours, theirs).items():
-        laid_out = with_channels_as_in(got.shape, want) if isinstance(got, np.ndarray) else want
-        outputs[name] = distance(got, laid_out)
-        moved += [name] * (laid_out is not want)
+    names = _output_twins(ours, theirs)
+    outputs = {name: distance(ours[name], _laid_out(ours[name], theirs[twin])) for name, twin in names.items()}
+    moved = [name for name, twin in names.items() if _laid_out(ours[name], theirs[twin]) is not theirs[twin]]
     outputs |= dict.fromkeys(theirs.keys() - ours.keys() if len(ours) < len(theirs) else (), math.inf)
     if "onnxruntime" in (expected.way, actual.way):  # it cannot show a tensor from inside a body
-        return _compare_layers(expected, actual, tolerance, outputs, moved)
+        return _compare_layers(expected, actual, tolerance, names, outputs, moved)
     for count in _ITERATIONS:
-        result = _compare_layers(expected.opened(count), actual.opened(count), tolerance, outputs, moved)
+        result = _compare_layers(expected.opened(count), actual.opened(count), tolerance, names, outputs, moved)
         first = next((y for y, layer in result.layers.items() if layer is result.first), None)
         if first is None or not any(isinstance(node.op, ir.Loop) for node in segment(first, result.pairs)[0]):
             break
@@ -158,11 +155,15 @@ def compare(expected: Side, actual: Side, tolerance: float) -> Comparison:
 
 
 def _compare_layers(
-    expected: Side, actual: Side, tolerance: float, outputs: dict[str, float], moved: list[str]
+    expected: Side, actual: Side, tolerance: float, names: dict[str, str], outputs: dict[str, float], moved: list[str]
 ) -> Comparison:
-    ends = [_paired(getattr(actual.graph, end), getattr(expected.graph, end)) for end in ("inputs", "outputs")]
+    inputs = _twins(actual.graph.inputs, expected.graph.inputs)
+    ends = {actual.graph.inputs[name]: expected.graph.inputs[twin] for name, twin in inputs.items()}
+    for name, twin in names.items():
+        if name in actual.graph.outputs and twin in expected.graph.outputs:  # a run may gather several into a dict
+            ends[actual.graph.outputs[name]] = expected.graph.outputs[twin]
     ours, theirs = (Wiring(side.watchable(), side.iterations) for side in (actual, expected))
-    matches = align(ours, theirs, dict(pair for end in ends for pair in end.values()))
+    matches = align(ours, theirs, ends)
     contents = expected.watch(dict.fromkeys(y for match in matches for y in match.theirs), {})
     got = actual.watch(dict.fromkeys(x for match in matches for x in match.ours), {})
     twins = settle(matches, ours, got, contents, tolerance)
@@ -177,11 +178,30 @@ def _compare_layers(
     return Comparison(expected, actual, tolerance, outputs, layers, pairs, wanted, got, contents, moved)
 
 
-def _paired(ours: Mapping[str, _T], theirs: Mapping[str, _T]) -> dict[str, tuple[_T, _T]]:
+def _twins(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
     """By name, and those that are left by their order."""
     spare = (name for name in theirs if name not in ours)
     twins = {name: name if name in theirs else next(spare, None) for name in ours}
-    return {name: (ours[name], theirs[twin]) for name, twin in twins.items() if twin is not None}
+    return {name: twin for name, twin in twins.items() if twin is not None}
+
+
+def _output_twins(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, str]:
+    """If the order pairs outputs that cannot be the same, a converter has shuffled them, and the nearest are paired."""
+
+    def gap(name: str, twin: str) -> float:
+        return distance(ours[name], _laid_out(ours[name], theirs[twin]))
+
+    twins = _twins(ours, theirs)
+    renamed = [name for name, twin in twins.items() if name != twin]
+    if any(math.isinf(gap(name, twins[name])) for name in renamed):
+        spare = [twins[name] for name in renamed]
+        for name in renamed:
+            twins[name] = spare.pop(int(np.argmin([gap(name, twin) for twin in spare])))
+    return twins
+
+
+def _laid_out(got: Any, wanted: Any) -> Any:
+    return with_channels_as_in(got.shape, wanted) if isinstance(got, np.ndarray) else wanted
 
 
 def _typed(array: Array, like: Value) -> Array:

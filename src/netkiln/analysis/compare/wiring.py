@@ -11,6 +11,7 @@ from netkiln.ir import Value
 from netkiln.ops.normalization import BatchNorm
 
 _FARTHEST = 64  # tensors; a bound on each search keeps two unrelated models from taking quadratic time
+_MOST_PRODUCTS = 8  # a residual stream follows from every product before it
 
 
 def is_view(value: Value) -> bool:
@@ -31,7 +32,7 @@ def viewed(value: Value) -> Value:
 
 def is_foldable(value: Value) -> bool:
     """Whether it is a scale or a shift by constants, which a converter may move into a neighbouring product."""
-    return isinstance(value.op, ir.Add | ir.Sub | ir.Mul | ir.Div | BatchNorm) and len(sources(value)) == 1
+    return isinstance(value.op, ir.Add | ir.Sub | ir.Mul | ir.Div | ir.Neg | BatchNorm) and len(sources(value)) == 1
 
 
 class Wiring:
@@ -47,6 +48,12 @@ class Wiring:
                 if x not in seen:
                     seen.add(x)
                     pending.append(x)
+        self.products: dict[Value, list[Value]] = {}
+        """The nearest products by weights from which each tensor follows, the latest last."""
+        for value in values:
+            earlier = {product for x in sources(value) for product in self.products.get(x, ())}
+            nearest = [value] if value in self.fingerprints else sorted(earlier, key=self.positions.__getitem__)
+            self.products[value] = nearest[-_MOST_PRODUCTS:]
         self.taken: set[Value] = set()
         self.marks: dict[Value, int] = {}
         """A paired tensor has the same mark as its twin. Its views go by that mark too."""
