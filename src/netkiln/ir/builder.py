@@ -126,17 +126,26 @@ class Builder:
         """
         if self.equalities:
             op = op.substitute(self.equalities)
-        if op is not old.op or old.defines or len(old.outputs) != 1 or not self._are_like(old.inputs, inputs):
+        if op is not old.op or not old.outputs or not self._are_like(old.inputs, inputs) or not self._may_define(old):
             return self.add(op, inputs, old.compute, old.implementation)
         key = (op, tuple(inputs), old.compute, old.implementation)
-        if (shared := self._shared.get(key)) is None:
-            node = Node(op, key[1], (), self.origin, (), old.compute, old.implementation)
-            type = old.outputs[0].type
-            value = Value(type.substitute(self.equalities) if self.equalities else type, self, node)
-            value.is_constant = old.outputs[0].is_constant
-            node.outputs = (value,)
-            shared = self._shared[key] = self._append(node)
-        return shared
+        if (shared := self._shared.get(key)) is not None:
+            return shared
+        node = Node(op, key[1], (), self.origin, old.defines, old.compute, old.implementation)
+        self.symbols.update(old.defines)
+        outputs = []
+        for before in old.outputs:
+            outputs.append(
+                Value(before.type.substitute(self.equalities) if self.equalities else before.type, self, node)
+            )
+            outputs[-1].is_constant = before.is_constant
+        node.outputs = tuple(outputs)
+        self._shared[key] = results = self._append(node)
+        return results
+
+    def _may_define(self, old: Node) -> bool:
+        """A size keeps its symbol, and so later nodes their types, unless the graph could come to define it twice."""
+        return not old.defines or (self.parent is None and self.symbols.isdisjoint(old.defines))
 
     def _are_like(self, olds: Sequence[Value | None], news: Sequence[Value | None]) -> bool:
         """Whether typing and folding could tell no difference between two lists of inputs."""

@@ -130,8 +130,10 @@ class Op:
     @computed_once
     def symbols(self) -> frozenset[Symbol]:
         """The symbols that the attributes mention."""
+        if not (names := self.field_names()):
+            return NO_SYMBOLS
         found: list[Dim] = []
-        _collect_dims([getattr(self, name) for name in self.field_names()], found)
+        _collect_dims([getattr(self, name) for name in names], found)
         return symbols_of(found) if found else NO_SYMBOLS
 
     def substitute(self, values: Mapping[Expr, Dim]) -> Self:

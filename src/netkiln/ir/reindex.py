@@ -154,7 +154,8 @@ class Pad(Reindex):
 
     def evaluate(self, x: Array, fill: Array) -> Array:
         spans = [(int(a), size, int(b)) for size, (a, b) in zip(x.shape, self.pads, strict=True)]
-        result = np.full([sum(span) for span in spans], fill, x.dtype)
+        # In the input's own order in memory, so that a transposed weight is not transposed twice.
+        result = np.full_like(x, fill, shape=[sum(span) for span in spans])
         result[tuple(slice(a, a + size) for a, size, _ in spans)] = x
         return result
 

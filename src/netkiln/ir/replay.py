@@ -23,7 +23,7 @@ def match_dims(old: Type, new: Type, found: dict[Expr, Dim], only: Callable[[Sym
     old, new = (x.content if isinstance(x, OptionalType) else x for x in (old, new))
     if isinstance(old, TensorType) and isinstance(new, TensorType):
         for before, after in zip(old.shape, new.shape, strict=False):
-            if isinstance(before, Symbol) and only(before):
+            if isinstance(before, Symbol) and only(before) and (before is not after or before in found):
                 found[before] = after
 
 

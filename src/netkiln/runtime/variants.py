@@ -20,6 +20,9 @@ from netkiln.runtime.builds import Interface, Options, Port, State, Variant
 from netkiln.runtime.conventions import Conventions
 from netkiln.runtime.joined_caches import with_joined_caches
 
+_PLACEHOLDERS = ("?", "*", "-1", "None")
+"""What exporters write for a size that has no name."""
+
 
 class Prepared(NamedTuple):
     interface: Interface
@@ -48,7 +51,7 @@ def prepare(graph: ir.Graph, options: Options, variant: Variant, inputs: Mapping
     if interface.generic and not variant.number:
         return Prepared(interface)
     optimistic = variant == Variant(number=int(interface.generic))
-    if optimistic:
+    if optimistic and (interface.state or not _repeats_a_placeholder(graph)):
         graph = hoped
     elif source.reread is not None:
         overridden = {"overridden": variant.overridden} if variant.overridden else {}
@@ -88,6 +91,15 @@ def _with_auto_state(graph: ir.Graph, options: Options) -> tuple[ir.Graph, auto_
     auto_state.require_state(graph, found)
     graph = auto_state.with_head_sizes(graph, found)
     return auto_state.for_runs(graph, found, options.opening), auto_state.Pairing() if options.opening else found
+
+
+def _repeats_a_placeholder(graph: ir.Graph) -> bool:
+    """Whether an input has sizes such as ["?", "?"]. Code that took them for equal would seldom serve the first run."""
+    for type in graph.declared.values():
+        unnamed = [dim for dim in type.dims() if isinstance(dim, ir.Symbol) and dim.name in _PLACEHOLDERS]
+        if len(set(unnamed)) < len(unnamed):
+            return True
+    return False
 
 
 def _variables(graph: ir.Graph) -> dict[str, State]:

@@ -13,6 +13,7 @@ from netkiln.runtime.arrays import Array
 from netkiln.runtime.memory import address_of
 
 _SAMPLE = 4096
+_SHORT_AXIS = 4
 _BATCH = 4 << 20  # so many bytes are worth a thread
 _MOST_IN_FLIGHT = 32 << 20  # a larger batch is written at once, so that it is not in memory together with the next
 
@@ -32,7 +33,7 @@ class WeightWriter:
         self._batch_start, self._writer = 0, Jobs[int](1)
 
     def store(self, array: Array) -> int:
-        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        content = _contiguous(array).reshape(-1).view(np.uint8).data
         sample = (len(content), zlib.crc32(content[:_SAMPLE]), zlib.crc32(content[-_SAMPLE:]))
         if sample in self._offsets and self._read(self._offsets[sample], len(content)) == content.tobytes():
             return self._offsets[sample]
@@ -79,6 +80,16 @@ class WeightWriter:
             self.file.write(piece)
             checksum = zlib.crc32(piece, checksum)
         return checksum
+
+
+def _contiguous(array: Array) -> Array:
+    """NumPy's inner loop runs along the last axis, which is slow where that is a panel's group of 2 or 4 integers."""
+    if array.flags.c_contiguous or array.ndim < 2 or array.shape[-1] > _SHORT_AXIS:
+        return np.ascontiguousarray(array)
+    result = np.empty(array.shape, array.dtype)
+    for position in range(array.shape[-1]):
+        result[..., position] = array[..., position]
+    return result
 
 
 def aligned_in_place(file: io.BytesIO) -> memoryview:
