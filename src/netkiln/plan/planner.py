@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from netkiln import ir
 from netkiln.errors import UnsupportedError
@@ -13,7 +13,7 @@ from netkiln.plan.chains import with_chains
 from netkiln.plan.estimates import Caches, Estimates
 from netkiln.plan.fusion import FUSIBLE, fuse, is_weight
 from netkiln.plan.joins import Joins, choose_places
-from netkiln.plan.launch import Launch
+from netkiln.plan.launch import Kernel, Launch
 from netkiln.plan.launches import LaunchMaker
 from netkiln.plan.runs import Block
 from netkiln.plan.siblings import with_siblings_together
@@ -21,13 +21,18 @@ from netkiln.plan.template import Template
 
 _GIVEN_BY_KERNELS = (*FUSIBLE, Template, ir.Prefix, ir.Sort, ir.Scatter)
 
+OnKernel = Callable[[Kernel], object]
+"""Is told of each kernel as soon as it is settled, so that its code can be made while planning goes on."""
 
-def plan_launches(graph: ir.Graph, caches: Caches | None = None) -> ir.Graph:
+
+def plan_launches(graph: ir.Graph, caches: Caches | None = None, on_kernel: OnKernel | None = None) -> ir.Graph:
     """`caches` are those of a device whose kernels compute regions. For any other, each launch stands alone."""
-    return _plan_block(graph, caches, Estimates(graph), is_outermost=True)
+    return _plan_block(graph, caches, Estimates(graph), on_kernel or (lambda kernel: None), is_outermost=True)
 
 
-def _plan_block(graph: ir.Graph, caches: Caches | None, estimates: Estimates, is_outermost: bool = False) -> ir.Graph:
+def _plan_block(
+    graph: ir.Graph, caches: Caches | None, estimates: Estimates, on_kernel: OnKernel, is_outermost: bool = False
+) -> ir.Graph:
     """For the graph itself, or for the body of a branch or a loop."""
     fusion = fuse(graph)
     joins = Joins() if caches is None else choose_places(graph, fusion)
@@ -37,10 +42,13 @@ def _plan_block(graph: ir.Graph, caches: Caches | None, estimates: Estimates, is
         if node.outputs and all(map(is_weight, node.outputs)):
             continue
         if isinstance(node.op, _GIVEN_BY_KERNELS):
-            nodes += maker.nodes_for(node) if node.output in fusion.stored else []
+            for made in maker.nodes_for(node) if node.output in fusion.stored else []:
+                nodes.append(made)
+                if isinstance(made.op, Launch):
+                    on_kernel(made.op.kernel)
         elif isinstance(node.op, ir.Primitive):
             graphs = {name: x for name, x in node.op.attributes().items() if isinstance(x, ir.Graph)}
-            bodies = {name: _plan_block(body, caches, estimates) for name, body in graphs.items()}
+            bodies = {name: _plan_block(body, caches, estimates, on_kernel) for name, body in graphs.items()}
             nodes.append(dataclasses.replace(node, op=node.op.replace(**bodies)) if bodies else node)
         else:
             raise UnsupportedError(f"{node.op.name} has no meaning that netkiln knows", node=str(node.origin or ""))

@@ -7,11 +7,11 @@ import io
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from netkiln import formats, ir
 from netkiln.backends.cpu.kernels import Kernels
-from netkiln.backends.cpu.llvm.emit import Function, Module
+from netkiln.backends.cpu.llvm.emit import Module
 from netkiln.backends.cpu.llvm.machine import host_target
 from netkiln.backends.cpu.llvm.objects import merged
 from netkiln.backends.cpu.planning import plan
@@ -20,6 +20,7 @@ from netkiln.backends.cpu.runtime.interpreter import emit_array_entry, emit_inte
 from netkiln.backends.cpu.target import Target
 from netkiln.errors import UnsupportedError
 from netkiln.plan.launch import Launch, with_members
+from netkiln.plan.planner import OnKernel
 from netkiln.runtime import cache, entries, pacing
 from netkiln.runtime.builds import Build, Compiled, Options, Variant
 from netkiln.runtime.export.targets import name_of_target
@@ -33,13 +34,16 @@ from netkiln.runtime.weights import WeightWriter, aligned_in_place
 _MOST_THREADS = 8  # Python writes functions no faster than so many can compile them
 
 
-def kernels_for(planned: ir.Graph, target: Target, on_written: Callable[[Function], None] = lambda _: None) -> Kernels:
+def kernels_for(planned: ir.Graph, target: Target) -> Kernels:
     """The code of all that the graph may launch."""
-    kernels = Kernels(target, on_written)
+    _include_all(kernels := Kernels(target), planned)
+    return kernels
+
+
+def _include_all(kernels: Kernels, planned: ir.Graph) -> None:
     for node in with_members(planned.walk()):
         if isinstance(node.op, Launch):
             kernels.include(node.op.kernel)
-    return kernels
 
 
 @functools.cache
@@ -48,6 +52,15 @@ def interpreter_text(target: Target) -> str:
     emit_interpreter(module)
     emit_array_entry(module)
     return str(module)
+
+
+class _Code(NamedTuple):
+    """A planned graph whose functions have all been written, and are being compiled."""
+
+    planned: ir.Graph
+    kernels: Kernels
+    objects: list[str]
+    """The key of each function's object."""
 
 
 class Compiler:
@@ -76,12 +89,12 @@ class Compiler:
         self._objects.request(interpreter_text(self.target))  # LLVM needs no GIL, so it works beside the reader
         return formats.read(path, dict(self.options.shapes), self.options.signature, snapshots)
 
-    def plan(self, graph: ir.Graph) -> ir.Graph:
+    def plan(self, graph: ir.Graph, on_kernel: OnKernel | None = None) -> ir.Graph:
         self._stage("planning")
         precision = self.options.precision
         if precision == "tf32" or precision == "fp16":
             raise UnsupportedError(f'the precision "{precision}" needs the device "cuda"; a CPU has fp32 and bf16')
-        return plan(graph, self.target, precision=precision, templates=self.options.templates)
+        return plan(graph, self.target, precision=precision, templates=self.options.templates, on_kernel=on_kernel)
 
     def build(
         self,
@@ -96,10 +109,10 @@ class Compiler:
         self._objects.uses_disk = key is not None
         self._objects.request(interpreter_text(self.target))
         prepared = prepare(graph, self.options, variant, inputs)
-        planned = None if prepared.graph is None else self.plan(prepared.graph)
+        code = None if prepared.graph is None else self._start_code(prepared.graph)
 
         def make(weights: WeightWriter) -> Build:
-            compiled = None if planned is None else self.compile(prepared, planned, weights)
+            compiled = None if code is None else self._finish_code(prepared, code, weights)
             weights.finish()
             before_storing()
             return Build(prepared.interface, compiled)
@@ -111,16 +124,21 @@ class Compiler:
         build = make(WeightWriter(file := io.BytesIO()))
         return build._replace(weights=aligned_in_place(file))
 
-    def compile(self, prepared: Prepared, planned: ir.Graph, weights: WeightWriter) -> Compiled:
-        self._stage("compiling kernels, and packing weights")
-        objects, functions = self._objects, list[str]()
-        interpreter = objects.request(interpreter_text(self.target))
-        # Other threads compile each function as soon as it is written, and go on while this one packs the weights.
-        kernels = kernels_for(planned, self.target, lambda k: functions.append(objects.request(k.module.alone(k))))
+    def _start_code(self, graph: ir.Graph) -> _Code:
+        """Other threads compile each function as soon as it is written, while this one plans and packs the weights."""
+        keys: list[str] = []
+        kernels = Kernels(self.target, lambda k: keys.append(self._objects.request(k.module.alone(k))))
+        planned = self.plan(graph, on_kernel=kernels.routine)
+        _include_all(kernels, planned)
         kernels.finish()
-        program = build_program(planned, kernels, weights.store, profile=self.options.profile)
-        code = objects.collect()
-        interpreter_code = merged([code[interpreter]])
-        kernel_code = merged([code[key] for key in functions])
+        return _Code(planned, kernels, keys)
+
+    def _finish_code(self, prepared: Prepared, code: _Code, weights: WeightWriter) -> Compiled:
+        self._stage("compiling kernels, and packing weights")
+        interpreter = self._objects.request(interpreter_text(self.target))
+        program = build_program(code.planned, code.kernels, weights.store, profile=self.options.profile)
+        objects = self._objects.collect()
+        interpreter_code = merged([objects[interpreter]])
+        kernel_code = merged([objects[key] for key in code.objects])
         packings = prepared.input_packings, prepared.output_packings
         return Compiled(program, interpreter_code, kernel_code, *packings, prepared.appended)

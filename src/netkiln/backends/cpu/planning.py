@@ -44,12 +44,19 @@ from netkiln.plan.estimates import Caches
 from netkiln.plan.gathers import claim_gather_elements
 from netkiln.plan.layout import Layout
 from netkiln.plan.lowering import lower
-from netkiln.plan.planner import plan_launches
+from netkiln.plan.planner import OnKernel, plan_launches
 from netkiln.plan.resizing import claim_depth_to_space, claim_resize
 from netkiln.plan.transposed import claim_transposed
 
 
-def plan(graph: ir.Graph, target: Target, *, precision: CpuPrecision = "fp32", templates: bool = True) -> ir.Graph:
+def plan(
+    graph: ir.Graph,
+    target: Target,
+    *,
+    precision: CpuPrecision = "fp32",
+    templates: bool = True,
+    on_kernel: OnKernel | None = None,
+) -> ir.Graph:
     """The graph as `plan/launch.py` describes it. It must have no sequences or optionals, and known ranks."""
     settings, graph = Settings(target, precision), with_layers_paired(graph)
     wishing = Wishing(layouts=wished_layouts(graph, target.lanes))
@@ -61,7 +68,7 @@ def plan(graph: ir.Graph, target: Target, *, precision: CpuPrecision = "fp32", t
         return _claim(node, settings, wishing.current)
 
     lowered = lower(graph, claim if templates else lambda node: None, wishing)
-    return plan_launches(lowered, Caches(target.l2_bytes, target.l3_bytes))
+    return plan_launches(lowered, Caches(target.l2_bytes, target.l3_bytes), on_kernel)
 
 
 def _claim(node: Node, settings: Settings, wish: Layout | None) -> Value | Sequence[Value] | None:
