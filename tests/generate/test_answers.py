@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 import netkiln
 from netkiln.errors import InputError, ModelError, UnsupportedError
 from netkiln.generate import Generator
+from netkiln.quantize import quantize
 
 PROMPT = [40, 41, 77, 90, 12]
 
@@ -103,6 +104,16 @@ def test_a_variant_is_chosen_by_name(folder):
     assert list(Generator(folder, variant="q4").tokens(PROMPT, max_tokens=2)) == greedy(PROMPT, 2)
     with pytest.raises(ModelError, match=r"the ONNX files are onnx/model_fp16.onnx, onnx/model_q4.onnx"):
         Generator(folder)
+
+
+def test_quantised_weights_bring_the_precision_int8(folder):
+    def has_halved_caches(**options):  # as only that precision has
+        return bool(Generator(folder, **options)._network._decoder._model._interface.halved)
+
+    assert has_halved_caches(weight_bits=4) and not has_halved_caches()
+    assert not has_halved_caches(weight_bits=4, precision="fp32")
+    netkiln.save(quantize(folder / "model.onnx", mode="weights", weight_bits=4).graph, folder / "model.onnx")
+    assert has_halved_caches()
 
 
 def test_text_comes_in_whole_letters(folder):

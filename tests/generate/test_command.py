@@ -65,7 +65,7 @@ def repository(pristine, tmp_path, monkeypatch):
 
     def download(name, allow_patterns=(), local_files_only=False):
         assert name == "owner/name" and huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY
-        if local_files_only and not (tmp_path / "cpu").exists():
+        if local_files_only and not (allow_patterns and (tmp_path / "cpu").exists()):
             raise FileNotFoundError
         (tmp_path / "cpu").mkdir(exist_ok=True)
         for path, file in files.items():

@@ -36,6 +36,7 @@ class _Source(FileSource):
         from netkiln.generate import graphs
 
         graph = graphs.for_generation(graph, self._recipe.weight_bits)
-        precision = self._recipe.precision or ("int8" if graphs.has_block_weights(graph) else "fp32")
+        is_quantised = self._recipe.weight_bits is not None or graphs.has_block_weights(graph)
+        precision = self._recipe.precision or ("int8" if is_quantised else "fp32")
         keeps_state = self.options.auto_state and graphs.has_caches(graph)
         return graph, self.options._replace(precision=precision, auto_state=keeps_state)

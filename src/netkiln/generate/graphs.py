@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from netkiln import ir
-from netkiln.ops.quantization import BlockMatMul
+from netkiln.ops.quantization import BlockMatMul, Dequantize
 from netkiln.runtime.auto_state import find_pairing
 
 
@@ -38,7 +38,9 @@ def _with_last_logits(graph: ir.Graph) -> ir.Graph:
 
 
 def has_block_weights(graph: ir.Graph) -> bool:
-    return any(isinstance(node.op, BlockMatMul) for node in graph.walk())
+    """As ONNX Runtime's operator holds them, or as standard ONNX does."""
+    ops = (node.op for node in graph.walk())
+    return any(isinstance(op, BlockMatMul) or (isinstance(op, Dequantize) and op.block_size) for op in ops)
 
 
 def has_caches(graph: ir.Graph) -> bool:

@@ -27,6 +27,7 @@ def download(source: str, variant: str | None) -> Path:
     if not (address := _ADDRESS.fullmatch(source.removeprefix(PREFIX))):
         raise InputError(f'"{source}" is not of the form hf:OWNER/NAME')
     repository, inner = address[1], address[2].lstrip("/")
+    place = f"{inner}/" if inner else ""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import huggingface_hub as hub
     from huggingface_hub import constants
@@ -36,11 +37,13 @@ def download(source: str, variant: str | None) -> Path:
         try:
             listed = hub.list_repo_files(repository)
         except Exception as error:  # its HTTP client's errors, among others
+            # With no patterns, the library would want every file of the repository in its cache.
+            small = [place + name for name in _SMALL_FILES]
             try:
-                return Path(hub.snapshot_download(repository, local_files_only=True), inner)
+                return Path(hub.snapshot_download(repository, allow_patterns=small, local_files_only=True), inner)
             except (OSError, ValueError):
                 raise _not_fetched(error) from None
-        wanted = _wanted(listed, f"{inner}/" if inner else "", variant)
+        wanted = _wanted(listed, place, variant)
         try:
             return Path(hub.snapshot_download(repository, allow_patterns=wanted), inner)
         except Exception as error:

@@ -74,8 +74,8 @@ class Network:
                 outputs = self._decoder.run(_inputs(self._decoder.inputs, new, past, encoded))
                 past += len(new)
             self._seen = list(tokens) if self._has_caches else []
-        logits: Array = outputs["logits"]
-        return logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32, copy=False)
+        logits = outputs["logits"]
+        return np.asarray(logits.reshape(-1, logits.shape[-1])[-1], np.float32)
 
     def _rewind(self, seen: list[int], tokens: list[int]) -> int:
         """Cut the caches back to the tokens that they share with these, and give that count."""

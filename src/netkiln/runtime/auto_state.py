@@ -93,7 +93,7 @@ def for_runs(graph: ir.Graph, pairing: Pairing, opening: bool) -> ir.Graph:
             if name == _SWITCH:
                 arguments[name] = ir.constant(np.full((1,) * value.rank, not opening, value.dtype))
             else:
-                arguments[name] = ir.full(value.type.substitute(replay.dims).shape, 0, value.dtype)
+                arguments[name] = ir.full([ir.dims.substitute(x, replay.dims) for x in value.shape], 0, value.dtype)
         results = replay.inline(graph, [arguments[name] for name in graph.declared])
         outputs = {name: y for name, y in zip(graph.outputs, results, strict=True) if name not in unwanted}
         result = builder.finish(outputs, name=graph.name, metadata=graph.metadata, defaults=graph.defaults)
