@@ -157,10 +157,7 @@ def _look_up(table: RoundedWeights, indices: Value) -> Value:
 
 
 def _look_up_columns(matrix: RoundedWeights, indices: Value) -> Value:
-    q, scales = (
-        ir.take(part, indices, 1)
-        for part in (matrix.q if matrix.q.dtype == I8 else convert(matrix.q, I8), matrix.scales)
-    )
+    q, scales = ir.take(convert(matrix.q, I8), indices, 1), ir.take(matrix.scales, indices, 1)
     return (q.astype(F32) * spread(scales, q, 0, matrix.layout.block_size)).moveaxis(0, -1)
 
 
