@@ -44,7 +44,7 @@ def main():
     peak_and_output(*command)
     ours, lines = peak_and_output(*command)
     answer = json.loads(lines[-1])
-    read, written = answer["prompt_tokens"], answer["tokens"]
+    read, written = answer["prompt_tokens"], len(answer["tokens"])
     print(f"netkiln    {ours:.0f} MiB, reading {read} tokens and writing {written}")
     if args.gguf:
         counts = ["-p", 0, "-n", 0, "-pg", f"{read},{written}"]

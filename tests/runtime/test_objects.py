@@ -112,10 +112,13 @@ def test_jobs_run_at_once_and_report_their_errors():
         jobs.results()
 
 
-def test_weights_that_are_written_in_batches_are_whole_and_stored_once(monkeypatch):
+@pytest.mark.parametrize("in_huge_pages", [False, True])
+def test_weights_that_are_written_in_batches_are_whole_and_stored_once(monkeypatch, in_huge_pages):
+    monkeypatch.setattr(weights, "HUGE_PAGE", 2**14)
     monkeypatch.setattr(weights, "_BATCH", 30_000)
     monkeypatch.setattr(weights, "_MOST_IN_FLIGHT", 60_000)
     random, writer = np.random.default_rng(0), weights.WeightWriter(file := io.BytesIO())
+    writer.in_huge_pages = in_huge_pages
     arrays = [random.integers(0, 256, size, np.uint8) for size in (0, 5, 20_001, 20_001, 70_000, 64, 40_000, 3)]
     twin = arrays[2].copy()
     twin[10_000] ^= 1  # it differs only where no sample looks

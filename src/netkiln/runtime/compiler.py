@@ -112,6 +112,7 @@ class Compiler:
         code = None if prepared.graph is None else self._start_code(prepared.graph)
 
         def make(weights: WeightWriter) -> Build:
+            weights.in_huge_pages = bool(prepared.interface.state)  # such a model reads them all for each token
             compiled = None if code is None else self._finish_code(prepared, code, weights)
             weights.finish()
             before_storing()

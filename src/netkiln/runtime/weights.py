@@ -10,7 +10,7 @@ import numpy as np
 from netkiln.backends.cpu.runtime.program import ALIGNMENT
 from netkiln.background import Jobs
 from netkiln.runtime.arrays import Array
-from netkiln.runtime.memory import address_of
+from netkiln.runtime.memory import HUGE_PAGE, address_of
 
 _SAMPLE = 4096
 _SHORT_AXIS = 4
@@ -27,6 +27,8 @@ class WeightWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self.file, self.size, self.checksum = file, 0, 0
         """The file and the checksum are whole only after `finish`."""
+        self.in_huge_pages = False
+        """Whether large weights are worth mapping so: they stream some 4% faster, but are slower to write."""
         self._offsets: dict[tuple[int, int, int], int] = {}
         self._batch: dict[int, bytes | memoryview] = {}
         """What has yet to be handed to the writer, by its offset."""
@@ -46,8 +48,14 @@ class WeightWriter:
 
     def finish(self) -> None:
         self._append(bytes(2 * ALIGNMENT))
+        if self._takes_huge_pages:
+            self._append(bytes(-self.size % HUGE_PAGE))
         self._hand_over()
         self._wait()
+
+    @property
+    def _takes_huge_pages(self) -> bool:
+        return self.in_huge_pages and self.size >= _BATCH
 
     def _append(self, content: bytes | memoryview) -> None:
         if len(content):
@@ -63,7 +71,9 @@ class WeightWriter:
 
     def _hand_over(self) -> None:
         self._wait()
-        job = functools.partial(self._write, self._batch_start, list(self._batch.values()), self.checksum)
+        first_page = self._batch_start + -self._batch_start % HUGE_PAGE
+        pages = range(first_page, self.size if self._takes_huge_pages else 0, HUGE_PAGE)
+        job = functools.partial(self._write, self._batch_start, list(self._batch.values()), pages, self.checksum)
         if _BATCH <= self.size - self._batch_start <= _MOST_IN_FLIGHT:
             self._writer.submit("batch", job)
         else:
@@ -73,8 +83,11 @@ class WeightWriter:
     def _wait(self) -> None:
         self.checksum = self._writer.results().get("batch", self.checksum)
 
-    def _write(self, offset: int, pieces: list[bytes | memoryview], checksum: int) -> int:
+    def _write(self, offset: int, pieces: list[bytes | memoryview], huge_pages: range, checksum: int) -> int:
         """Gives the checksum of all up to the pieces' end. It may be repeated, as a job is after a failure."""
+        for page in huge_pages:  # Linux caches a file in a huge page only where one write fills it
+            self.file.seek(page)
+            self.file.write(bytes(HUGE_PAGE))
         self.file.seek(offset)
         for piece in pieces:
             self.file.write(piece)
