@@ -59,9 +59,11 @@ class Integers:
         is_finite = self.scale.is_constant and bool(np.isfinite(self.scale.constant()).all())
         if not is_finite or not self.are_bytes(self.axis) or (self.zero is not None and self.zero.rank):
             return None
-        if self.axis is not None and pad.pads[self.axis] != (0, 0):
+        scale = self.scale if self.axis is None else ir.pad(self.scale, [pad.pads[self.axis]], 1)
+        if not scale.is_constant:
             return None
-        return replace(self, q=pad(self.q, ir.constant(0, self.q.dtype) if self.zero is None else self.zero))
+        fill = ir.constant(0, self.q.dtype) if self.zero is None else self.zero
+        return replace(self, q=pad(self.q, fill), scale=scale)
 
     def are_bytes(self, along: int | None = None) -> bool:
         """Whether an integer product can take them, given the one axis on which it lets the scale vary."""

@@ -177,9 +177,9 @@ def _scaled(x: Value, factor: Array, reach: int) -> Value | None:
     if node is None or not reach:
         return None
     op, rest = node.op, node.inputs[1:]
-    if isinstance(op, Dequantize):
+    if integers_of(x) is not None:
         return _scaled_dequantize(x, factor)
-    if readers(x) > 1 and integers_of(x) is None:
+    if readers(x) > 1:
         return None  # it would be computed twice
     if isinstance(op, ir.Mul):
         return _scaled_product(node, factor, reach - 1)
@@ -201,27 +201,12 @@ def _are_plain_scales(numbers: Array) -> bool:
     return bool(((numbers > 1e-30) & (numbers < 1e30)).all())
 
 
-def _in_rank(factor: Array, rank: int) -> Array:
-    return factor.reshape((1,) * (rank - factor.ndim) + factor.shape)
-
-
 def _before_move(node: Node, factor: Array) -> Array | None:
     """The factor as it meets the node's source, if the node is a move that it can pass."""
-    op, whole = node.op, _in_rank(factor, node.output.rank)
-    if isinstance(op, ir.Pad) and ir.scalar_of(node.operands[1]) == 0 and np.isfinite(factor).all():
-        if any(
-            size != 1 and not all(isinstance(pad, int) for pad in pads)
-            for size, pads in zip(whole.shape, op.pads, strict=True)
-        ):
-            return None
-        kept = (
-            slice(None) if size == 1 else slice(int(a), size - int(b))
-            for size, (a, b) in zip(whole.shape, op.pads, strict=True)
-        )
-        return whole[tuple(kept)]
-    if isinstance(op, ir.Transpose):
-        return whole.transpose(np.argsort(op.order))
-    return factor.reshape(()) if isinstance(op, ir.Reshape) and factor.size == 1 else None
+    if isinstance(node.op, ir.Transpose):
+        whole = factor.reshape((1,) * (node.output.rank - factor.ndim) + factor.shape)
+        return whole.transpose(np.argsort(node.op.order))
+    return factor.reshape(()) if isinstance(node.op, ir.Reshape) and factor.size == 1 else None
 
 
 def _scaled_dequantize(x: Value, factor: Array) -> Value | None:

@@ -21,9 +21,9 @@ _BYTE_PRODUCTS = {
 _ROOM_IN_SHORT = (2**15 - 1) // 255
 """Weights of one sign that add up to no more than this, times any unsigned bytes, give a sum that fits 16 bits."""
 _MARK = 0x80
+_STEP_REGISTERS = 5
+"""Beside its sums and weights, a doubled step needs two broadcasts, two products and the ones that widen those."""
 _LEAST_DOUBLED_DEPTH = 32
-_DOUBLED_TIME = 0.8
-"""Measured on Zen 3. Intel's three vector ports give 5 to 6."""
 
 
 class SevenBitQuads(Microkernel):
@@ -56,8 +56,8 @@ class DoubledQuads(SevenBitQuads):
         return 2
 
     def tile(self, target: Target, vectors: int) -> Tile:
-        """A step holds two rows of the panel, two broadcasts and two products."""
-        return Tile(self, min((target.registers - 2 * vectors - 4) // vectors, MAX_ROWS), vectors, target.lanes)
+        rows = (target.registers - _STEP_REGISTERS - 2) // vectors  # at least two vectors of weights stay in registers
+        return Tile(self, min(rows, MAX_ROWS), vectors, target.lanes)
 
     def pack(self, right: Value, tile: Tile) -> Value:
         quads = pack_panels(ir.pad(right.astype(ir.I8), [(0, -right.shape[-2] % 8), (0, 0)]), tile, 4)
@@ -95,12 +95,14 @@ class _DoubledTap(Tap):
 
     def _add_together(self, rows: Sequence[Ptr], panel: Ptr) -> None:
         tile = self.tile
-        first = [self._columns(panel, 0, vector) for vector in range(tile.vectors)]
-        second = [self._columns(panel, 1, vector) for vector in range(tile.vectors - 1)]
+        places = [(quad, vector) for quad in range(2) for vector in range(tile.vectors)]
+        room = panel.address.k.target.registers - len(self.sums) - _STEP_REGISTERS
+        held = [self._columns(panel, *place) for place in places[:room]]
         for nth, row in enumerate(rows):
             left, following = (row.of(I32)[word].splat(tile.lanes) for word in range(2))
-            last = self._columns(panel, 1, tile.vectors - 1)  # no register is left for it, so each row loads it again
-            for total, a, b in zip(self.sums[nth * tile.vectors :], first, [*second, last], strict=False):
+            # Each row loads again the weights for which no register is left.
+            columns = held + [self._columns(panel, *place) for place in places[room:]]
+            for total, a, b in zip(self.sums[nth * tile.vectors :], columns, columns[tile.vectors :], strict=False):
                 total.set(_add_shorts(total.get(), _byte_products(left, a) + _byte_products(following, b)))
 
 
@@ -135,9 +137,8 @@ def tile_for_weights(rows: ir.DType, weights: Value, depth: Dim, columns: Dim, t
     least, most = int(values.min()), int(values.max())
     if 2 * max(-least, most) > _ROOM_IN_SHORT:
         return exact.best_tile(target, columns)
-    single, doubled = (micro.best_tile(target, columns) for micro in (SevenBitQuads(), DoubledQuads()))
+    single = SevenBitQuads().best_tile(target, columns)
     # A weight of 64, which some quantisers allow, could not be told from a mark.
-    if most == 64 or int(depth) < _LEAST_DOUBLED_DEPTH or int(depth) % 8 or doubled.vectors == 1:
+    if most == 64 or int(depth) < _LEAST_DOUBLED_DEPTH or int(depth) % 8 or single.vectors == 1:
         return single
-    single_columns, doubled_columns = (int(columns) + -int(columns) % tile.columns for tile in (single, doubled))
-    return doubled if _DOUBLED_TIME * doubled_columns < single_columns else single
+    return DoubledQuads().tile(target, single.vectors)

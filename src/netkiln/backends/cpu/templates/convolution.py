@@ -32,6 +32,7 @@ from netkiln.plan.views import strided_view
 from netkiln.plan.windows import Axis, merge_axes, weight_sizes, window_axes
 
 _FEW_CHANNELS = 4
+_FEW_WEIGHTS = 1 << 15
 _LONG_ROW = 128
 _WORTH_SKIPPING = 0.9
 _MOST_PLACES = 1024
@@ -65,7 +66,7 @@ def claim_conv(
         y = layer.by_winograd(forced=True).build()
         if y is None:
             raise UnsupportedError("Winograd needs one or two axes, one group, strides of 1 and a small window")
-    elif panels := compressed_weights(_by_group(w, op.groups), settings.target):
+    elif not _has_few_weights(op, x, w) and (panels := compressed_weights(_by_group(w, op.groups), settings.target)):
         zero = ir.constant(0, ir.F32)
         y = _convolve_with(op, x.moveaxis(1, -1), panels, sizes[2:], zero, settings.target).moveaxis(-1, 1)
     else:
@@ -75,6 +76,13 @@ def claim_conv(
     if y is None or bias is None:
         return y
     return in_stored_order(lambda stored, axis: stored + along(axis, stored.rank, bias), y, 1)
+
+
+def _has_few_weights(op: Conv, x: Value, w: Value) -> bool:
+    """Whether its result is far larger than its weights. Keeping those compressed would only rule templates out."""
+    result = op.infer(x, w).shape[1:]
+    size_of = costs.assumed if int(w.size) <= _FEW_WEIGHTS else dims.low  # where it may matter, nothing is guessed
+    return 2 * int(w.size) <= math.prod(map(size_of, result))
 
 
 def claim_channel_mixing(op: ir.Contract, w: Value, x: Value, settings: Settings) -> Value | None:

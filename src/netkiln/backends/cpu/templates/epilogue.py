@@ -6,8 +6,7 @@ then share one function, and only the short epilogues differ.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from netkiln.backends.cpu.llvm import scalar
@@ -19,7 +18,7 @@ from netkiln.backends.cpu.templates.calls import Address, Argument, Call, Entry,
 from netkiln.backends.cpu.templates.expressions import Evaluator
 from netkiln.ops.quantization import BYTES
 from netkiln.plan.template import Scheduled
-from netkiln.plan.terms import Store, dense_accesses
+from netkiln.plan.terms import Load, Store, dense_accesses
 
 
 class Block(NamedTuple):
@@ -84,23 +83,57 @@ def _block_types(kernel: Scheduled) -> list[Ty]:
     return [I64] * (len(kernel.coordinates) + 3)
 
 
-@contextmanager
-def _each_row(e: Evaluator, kernel: Scheduled, row_axis: int) -> Iterator[tuple[Val, list[Int], Span]]:
-    """A loop over the rows of the block that the function is given. Gives each one's number, place and columns."""
-    first_row, count, step, start, stop, *others = e.k.parameters[-len(_block_types(kernel)) :]
-    with e.k.loop(count) as nth:
-        yield nth, [*others[:row_axis], first_row + nth * step, *others[row_axis:]], Span(start, stop)
-
-
 def _write_finisher(call: Call, arguments: list[Argument], kernel: Scheduled, row_axis: int, grain: int) -> Entry:
     e = Evaluator(call.k.module.draft(I32, ADDRESS, ADDRESS, ADDRESS, I64, *_block_types(kernel)), arguments)
     _, address, _, stride = e.k.parameters[:4]  # the arguments and scratch are where a kernel has them
     totals = Ptr(address, scalar.register_type(kernel.template.total_dtype))
     e.hoist(kernel.store)
-    with _each_row(e, kernel, row_axis) as (nth, place, columns):
-        finish_row(e, kernel, place, columns, totals + nth * stride, grain)
+    first_row, height, step, start, stop, *others = e.k.parameters[-len(_block_types(kernel)) :]
+    block = Block(first_row, height, Span(start, stop), tuple(others), step)
+    if _rounds_channels(kernel):
+        _finish_by_columns(e, kernel, block, row_axis, totals, stride, grain)
+    else:
+        with e.k.loop(height) as nth:
+            place = [*others[:row_axis], first_row + nth * step, *others[row_axis:]]
+            finish_row(e, kernel, place, block.columns, totals + nth * stride, grain)
     e.k.ret(0)
     return e.finish("epilogue")
+
+
+def _rounds_channels(kernel: Scheduled) -> bool:
+    """Whether it stores bytes, with parameters for each column."""
+    *_, column = kernel.coordinates
+    has_parameters = any(isinstance(term, Load) and term.variables == {column} for term in kernel.store.walk())
+    return kernel.store.value.dtype in BYTES and isinstance(column.extent, int) and has_parameters
+
+
+def _finish_by_columns(
+    e: Evaluator, kernel: Scheduled, block: Block, row_axis: int, totals: Ptr, stride: Int, grain: int
+) -> None:
+    """Goes down a few vectors of columns at a time, so that their scales, biases and masks stay in registers."""
+    *outer, column = kernel.coordinates
+    row, lanes, (start, stop) = outer.pop(row_axis), e.k.target.lanes, block.columns
+
+    def finish_rows() -> None:
+        e.hoist(kernel.store)
+        with e.k.loop(block.height) as nth, e.scope({row: block.row + nth * block.step}):
+            e.known[kernel.total] = (totals + (nth * stride + e.value(column) - start)).load(e.width)
+            e.store(kernel.store)
+
+    # Rounding is a long run of dependent steps, and four vectors of floats narrow into one register of bytes.
+    extent = int(column.extent)
+    wide = next((count * lanes for count in (4, 2) if count * lanes <= extent), lanes)
+    with e.scope(dict(zip(outer, block.others, strict=True))):
+        e.hoist(kernel.store)
+        rest = start
+        if wide > lanes:
+            rest = start + (block.columns.size & -wide)
+            for _ in e.whole_vectors(column, start, rest, wide):
+                finish_rows()
+        width = 2 * lanes if grain % (2 * lanes) == 0 == extent % (2 * lanes) else lanes
+        if grain % wide or extent % wide or wide == lanes:
+            for _ in e.vector_loop(column, rest, stop, is_aligned=grain % width == 0, width=width):
+                finish_rows()
 
 
 class _Fetching(NamedTuple):
@@ -148,25 +181,8 @@ def finish_row(e: Evaluator, kernel: Scheduled, place: Sequence[Int], columns: S
     lanes = e.k.target.lanes
     # Several vectors at once let the steps of a long formula overlap.
     width = next((n * lanes for n in (4, 2) if grain % (n * lanes) == 0 == column.extent % (n * lanes)), lanes)
-
-    def finish(count: int) -> None:
-        e.known[kernel.total] = (totals + (e.value(column) - columns.start)).load(count)
-        e.store(kernel.store)
-
     with e.scope(dict(zip(outer, place, strict=True))):
         e.hoist(kernel.store)
-        start = columns.start
-        if wide := _width_for_bytes(kernel, lanes, width):
-            start, width = start + (columns.size & -wide), lanes
-            for _ in e.whole_vectors(column, columns.start, start, wide):
-                finish(wide)
-        for _ in e.vector_loop(column, start, columns.stop, is_aligned=grain % width == 0, width=width):
-            finish(width)
-
-
-def _width_for_bytes(kernel: Scheduled, lanes: int, width: int) -> int:
-    """A greater width for as much of a row as it fits, or 0. Rounding to bytes is a long run of dependent steps."""
-    extent = kernel.coordinates[-1].extent
-    if kernel.store.value.dtype not in BYTES or not isinstance(extent, int):
-        return 0
-    return next((count * lanes for count in (4, 2) if width < count * lanes <= extent), 0)
+        for _ in e.vector_loop(column, *columns, is_aligned=grain % width == 0, width=width):
+            e.known[kernel.total] = (totals + (e.value(column) - columns.start)).load(width)
+            e.store(kernel.store)

@@ -252,7 +252,7 @@ class Evaluator(Call):
 
     def _choose(self, term: terms.Inside) -> Val:
         k = self.k
-        inside = k.int(self.index(term.index)).to(U64) < k.int(self.dim(term.extent)).to(U64)
+        inside = self._is_inside(term)
         lanes = self.width if self._varies(term) else 1
         result = k.var(k.const(0, scalar.register_type(term.dtype).times(lanes)))
         for branch, chosen in ((term.then, inside), (term.otherwise, ~inside)):
@@ -261,6 +261,16 @@ class Evaluator(Call):
             with k.when(live.any()), self.lanes(self.vector, mask):
                 result.set(select(chosen, self.value(branch), result.get()))
         return result.get()
+
+    def _is_inside(self, term: terms.Inside) -> Val:
+        k, extent = self.k, self.k.int(self.dim(term.extent))
+        if self.vector is None or term.index.stride(self.vector) != 1:
+            return k.int(self.index(term.index)).to(U64) < extent.to(U64)
+        # The lanes inside are one run. Its ends are small numbers, so far fewer registers compare them.
+        first, width = k.int(self.index(term.index, first_lane=True)), self.width
+        start, stop = (k.int(least(most(end, 0), width)).to(I32) for end in (-first, extent - first))
+        lanes = k.vector(range(width), I32)
+        return (lanes >= start) & (lanes < stop)
 
     def _reduce(self, term: terms.Reduced) -> Val:
         k, dtype = self.k, term.dtype
