@@ -38,6 +38,7 @@ def main():
     args = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
+    tokenizer.no_truncation()
     prompt = tokenizer.decode(tokenizer.encode(args.text.read_text("utf-8")).ids[: args.prompt_tokens])
     command = [sys.executable, "-m", "netkiln", "generate", "--weight-bits", 4, "--threads", args.threads, "--raw"]
     command += ["--temperature", 0, "--max-tokens", args.tokens, "--json", "--", args.folder, prompt]

@@ -68,6 +68,7 @@ def main():
     args = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
+    tokenizer.no_truncation()
     tokens = tokenizer.encode(args.text.read_text("utf-8"), add_special_tokens=False).ids
     windows = np.reshape(tokens[: args.windows * args.window], (args.windows, args.window))
     print(f"{windows.size} tokens, of which {args.windows * (args.window // 2 - 1)} are scored", flush=True)
