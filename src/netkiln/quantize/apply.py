@@ -22,7 +22,7 @@ from netkiln.quantize.weights import RoundedWeights, round_weights
 
 
 def apply_parameters(graph: Graph, parameters: Parameters) -> Graph:
-    balanced = balance(graph, parameters.gains)
+    balanced = balance(graph, parameters.balance)
     return ir.rebuild(balanced, replay=Quantizing(balanced, parameters))
 
 

@@ -2,6 +2,7 @@
 
 A gain goes into the weights of the layer that makes the channel, if only transposes and Relus lie between. That is
 cross-layer equalisation. Otherwise it is one more multiplication, which a compiled kernel does as it rounds.
+A shift, which brings a channel's range to the middle, goes into biases likewise.
 """
 
 from __future__ import annotations
@@ -13,50 +14,56 @@ import numpy as np
 
 from netkiln import ir
 from netkiln.errors import InputError
-from netkiln.ir import F32, Array, Graph, Node, Value
+from netkiln.ir import F32, F64, Array, Graph, Node, Value
 from netkiln.ops.activations import LeakyRelu, PRelu, Relu
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.shapes import along
 from netkiln.quantize.layers import Layer, Wiring, find_layers
 from netkiln.quantize.moves import Moves
+from netkiln.quantize.parameters import Balance
 
 
 class Balanced(NamedTuple):
-    """A tensor of the new graph that stands for an old one times the gains."""
+    """A tensor of the new graph that stands for an old one times the gains, plus the shifts."""
 
     value: Value
     gains: Array
+    shifts: Array
 
 
 class Balancing(ir.Replay):
     """Each node gives its old meaning, and the balanced tensors stand beside those. What nothing reads is dropped."""
 
-    def __init__(self, graph: Graph, gains: Mapping[str, Sequence[float]]) -> None:
+    def __init__(self, graph: Graph, balances: Mapping[str, Balance]) -> None:
         super().__init__()
         self.wiring = Wiring(graph)
         layers = find_layers(graph, self.wiring)
         self.moves = Moves(self.wiring, layers)
         self.layers = {layer.node: layer for layer in layers if layer.input is not None}
         sources = {self.wiring.names[x]: x for x in self.moves.axes if x not in self.moves.parts}
-        self.gains: dict[Value, Array] = {}
-        for name, numbers in gains.items():
+        self.numbers: dict[Value, tuple[Array, Array]] = {}
+        """The sources' gains and shifts."""
+        for name, given in balances.items():
             if name not in sources:
                 raise InputError(f'the model has no tensor called "{name}" to balance; are these its parameters?')
             x = sources[name]
-            if (count := x.shape[self.moves.axes[x]]) != len(numbers):
-                raise InputError(f'"{name}" needs {count} gains, but the parameters have {len(numbers)}')
-            self.gains[x] = np.array(numbers, F32)
-        self.early = {y: gains for x, gains in self.gains.items() for y in self._back_to_weights(x)}
-        """The tensors that already carry a source's gains, from the weights of a convolution."""
+            gains, shifts = np.array(given.gains, F32), np.array(given.shifts or [0] * len(given.gains), F32)
+            if not (count := x.shape[self.moves.axes[x]]) == len(gains) == len(shifts):
+                raise InputError(f'"{name}" has {count} channels, and needs a gain, and a shift if any, for each')
+            self.numbers[x] = gains, shifts
+        self.early = {y: x for x in self.numbers for y in self._back_to_weights(x)}
+        """The tensors that already carry a source's balance, from the weights of a convolution; and that source."""
         self.balanced: dict[Value, Balanced] = {}
 
     def _back_to_weights(self, source: Value) -> list[Value]:
         """The source and the tensors before it, back to a convolution that can take its gains. Empty if none can."""
         path, axis = [source], self.moves.axes[source]
+        is_shifted = self.numbers[source][1].any()
+        passable = ir.Transpose if is_shifted else ir.Transpose | Relu | LeakyRelu | PRelu
         while source in self.moves.shared and (node := path[-1].node):
             if node in self.layers and isinstance(node.op, Conv):
                 return path if axis == 1 else []
-            if not isinstance(node.op, ir.Transpose | Relu | LeakyRelu | PRelu):
+            if not isinstance(node.op, passable):
                 break
             x = node.operands[0]
             if self.wiring.only_reader(x) is not node or x in self.moves.axes or x.size != node.output.size:
@@ -67,7 +74,7 @@ class Balancing(ir.Replay):
 
     def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         pairs = zip(graph.inputs.values(), arguments, strict=True)
-        return super().inline(graph, [self._with_gains(old, new) for old, new in pairs])
+        return super().inline(graph, [self._with_balance(old, new) for old, new in pairs])
 
     def emit(self, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
         if node in self.layers:
@@ -75,55 +82,83 @@ class Balancing(ir.Replay):
         results = super().emit(node, inputs)
         if node.outputs and node.outputs[0] in self.moves.parts:
             return [self._moved(node, inputs, results[0])]
-        return [self._with_gains(old, new) for old, new in zip(node.outputs, results, strict=True)]
+        return [self._with_balance(old, new) for old, new in zip(node.outputs, results, strict=True)]
+
+    def taken_by(self, layer: Layer) -> Balanced | None:
+        """The balanced form of the layer's input, if the layer can undo the balance with its weights and its bias."""
+        if layer.input not in self.balanced or self.moves.axes[layer.input] != layer.input_axis:
+            return None
+        found = self.balanced[layer.input]
+        return found if layer.takes_shifts or not found.shifts.any() else None
 
     def _layer_inputs(self, layer: Layer, inputs: Sequence[Value | None]) -> list[Value | None]:
-        x, weights, *rest = inputs
-        assert weights is not None and layer.input is not None
-        if (found := self.balanced.get(layer.input)) and self.moves.axes[layer.input] == layer.input_axis:
+        x, weights, bias = (*inputs, None)[:3]
+        assert weights is not None
+        if found := self.taken_by(layer):
             x, weights = found.value, weights / _along_inputs(layer, found.gains)
-        if (gains := self.early.get(layer.node.output)) is not None:
+            if found.shifts.any():
+                # In float64, since the terms are large and cancel.
+                terms = weights.constant().astype(F64) * _along_inputs(layer, found.shifts)
+                bias = _plus(bias, -terms.reshape(len(terms), -1).sum(1).astype(F32))
+        if (source := self.early.get(layer.node.output)) is not None:
+            gains, shifts = self.numbers[source]
             weights = weights * along(0, weights.rank, ir.constant(gains))
-            rest = [None if bias is None else bias * gains for bias in rest]
-        return [x, weights, *rest]
+            bias = _plus(None if bias is None else bias * gains, shifts)
+        return [x, weights] if bias is None else [x, weights, bias]
 
-    def _with_gains(self, old: Value, new: Value) -> Value:
+    def _with_balance(self, old: Value, new: Value) -> Value:
         if not old.is_constant:
             new.name = self.wiring.names[old]  # the parameters' names must not depend on the nodes that are added
-        if (gains := self.gains.get(old)) is None:
+        if old not in self.numbers:
             return new
+        gains, shifts = self.numbers[old]
         if old in self.early:
-            return self._noted(old, Balanced(new, gains), new)
-        balanced = new * self._spread(old, gains)
-        balanced.name = f"{new.name}/balanced"
-        return self._noted(old, Balanced(balanced, gains), new)
+            return self._noted(old, Balanced(new, gains, shifts), new)
+        balanced = self._affine(old, new, gains, shifts)
+        if balanced is not new:
+            balanced.name = f"{new.name}/balanced"
+        return self._noted(old, Balanced(balanced, gains, shifts), new)
 
     def _moved(self, node: Node, inputs: Sequence[Value | None], plain: Value) -> Value:
         old, parts = node.output, self.moves.parts[node.output]
         plain.name = self.wiring.names[old]
         if not any(x in self.balanced for x in parts) or not self.moves.keeps_channels(old):
             return plain
-        found = [
-            self.balanced.get(x) or Balanced(new, np.ones(int(x.shape[self.moves.axes[x]]), F32))
-            for x, new in zip(parts, inputs, strict=False)
-            if new is not None
-        ]
+        found = [self._part(x, new) for x, new in zip(parts, inputs, strict=False) if new is not None]
+        gains = self.moves.per_channel(old, [part.gains for part in found])
+        shifts = self.moves.per_channel(old, [part.shifts for part in found])
+        if isinstance(node.op, ir.Pad) and shifts.any():
+            return plain
         (moved,) = super().emit(node, [*(part.value for part in found), *inputs[len(parts) :]])
         moved.name = f"{plain.name}/balanced"
-        return self._noted(old, Balanced(moved, self.moves.per_channel(old, [part.gains for part in found])), plain)
+        return self._noted(old, Balanced(moved, gains, shifts), plain)
+
+    def _part(self, old: Value, new: Value) -> Balanced:
+        count = int(old.shape[self.moves.axes[old]])
+        return self.balanced.get(old) or Balanced(new, np.ones(count, F32), np.zeros(count, F32))
 
     def _noted(self, old: Value, balanced: Balanced, plain: Value) -> Value:
-        """What readers that cannot take the gains into weights see."""
+        """What the readers see that cannot take the balanced tensor."""
         self.balanced[old] = balanced
         if old not in self.moves.shared:
             return plain
-        # They follow from the balanced tensor, so that only its bytes need be stored.
-        restored = balanced.value * self._spread(old, 1 / balanced.gains)
-        restored.name = f"{self.wiring.names[old]}/restored"
+        # It follows from the balanced tensor, so that only the bytes of that need be stored.
+        restored = self._affine(old, balanced.value, 1 / balanced.gains, -balanced.shifts / balanced.gains)
+        if restored is not balanced.value:
+            restored.name = f"{self.wiring.names[old]}/restored"
         return restored
 
-    def _spread(self, x: Value, gains: Array) -> Value:
-        return along(self.moves.axes[x], x.rank, ir.constant(gains))
+    def _affine(self, old: Value, new: Value, gains: Array, shifts: Array) -> Value:
+        axis = self.moves.axes[old]
+        if (gains != 1).any():
+            new = new * along(axis, old.rank, ir.constant(gains))
+        return new + along(axis, old.rank, ir.constant(shifts)) if shifts.any() else new
+
+
+def _plus(bias: Value | None, shifts: Array) -> Value | None:
+    if not shifts.any():
+        return bias
+    return ir.constant(shifts) if bias is None else bias + shifts
 
 
 def _along_inputs(layer: Layer, gains: Array) -> Array:
@@ -137,6 +172,6 @@ def _along_inputs(layer: Layer, gains: Array) -> Array:
     return by_group if op.groups == 1 else by_group.repeat(shape[0] // op.groups, axis=0)
 
 
-def balance(graph: Graph, gains: Mapping[str, Sequence[float]]) -> Graph:
-    """The float graph with these gains on the channels of the tensors named."""
-    return ir.rebuild(graph, replay=Balancing(graph, gains)) if gains else graph
+def balance(graph: Graph, balances: Mapping[str, Balance]) -> Graph:
+    """The float graph with the channels of these tensors balanced."""
+    return ir.rebuild(graph, replay=Balancing(graph, balances)) if balances else graph

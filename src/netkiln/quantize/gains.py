@@ -1,17 +1,20 @@
-"""Chooses the gains that let a family's channels share one scale with the least noise."""
+"""Chooses the gains and shifts that let a family's channels share one scale with the least noise."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from netkiln import ir
 from netkiln.ir import F64, Array, Value
 from netkiln.ops.convolution import Conv
+from netkiln.quantize.calibration import STEPS, short
 from netkiln.quantize.layers import Layer, Wiring
 from netkiln.quantize.moves import Moves
-from netkiln.quantize.parameters import LayerParameters
+from netkiln.quantize.parameters import Balance, LayerParameters
 from netkiln.quantize.rounding import as_matrices
 from netkiln.quantize.sketches import Channels
 from netkiln.quantize.weights import largest_code
@@ -24,12 +27,13 @@ _QUIETEST = 0.25
 """No channel is taken to be narrower than this share of the median one: it may only have been asleep."""
 _WORTHWHILE = 0.8
 """Gains must bring the noise down to this share."""
+_WORTH_SHIFTING = 0.5
+"""And shifts must bring it down to this share of that."""
 _COMPENSATED = 0.25
 """About this share of the weights' noise is left after `rounding.py` has done its work."""
 _GREATEST_GAIN = 1024
 _FLOOR = 1e-3
 """This share of the usual power is added to each channel's, so that a dead one does not decide the matter."""
-_STEPS = 255
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,14 @@ class _Reader:
         return float(((of_inputs + _COMPENSATED * of_weights) / signal).mean())
 
 
-def choose_gains(
+def choose_balance(
     family: Sequence[Value],
     sketches: Mapping[Value, Channels],
     choices: Mapping[Layer, LayerParameters],
     moves: Moves,
     wiring: Wiring,
-) -> dict[Value, Array]:
-    """Gains for the family's sources, or nothing if they would not help. `choices` has the layers that round it."""
+) -> dict[Value, Balance]:
+    """The balance of the family's sources, or nothing if it would not help. `choices` has the layers that round it."""
     if not all(moves.keeps_channels(y) for y in family if y in moves.parts):
         return {}
     if any(layer.input is None or moves.axes[layer.input] != layer.input_axis for layer in choices):
@@ -71,7 +75,6 @@ def choose_gains(
     sources = [x for x in family if x not in moves.parts]
     numbers = _numbered_channels(family, moves)
     least, most, variances = np.concatenate([sketches[x].summary() for x in sources], axis=1)
-    widths = np.maximum(most, -least)
     if not variances.any():
         return {}
     variances = variances + _FLOOR * np.median(variances[variances > 0])
@@ -84,16 +87,37 @@ def choose_gains(
     known = {layer.node for layer in choices} | {y.node for y in family if y in moves.parts}
     passed_on = [numbers[x] for x in family if x in moves.shared and not known.issuperset(wiring.readers[x])]
 
-    def noise(gains: Array) -> float:
-        step = float((most * gains).max() - (least * gains).min()) / _STEPS
+    def noise(gains: Array, centres: Array) -> float:
+        step = (max(((most - centres) * gains).max(), 0) - min(((least - centres) * gains).min(), 0)) / STEPS
         others = sum(np.square(step / gains[own]).sum() / variances[own].sum() for own in passed_on)
         return float(others + sum(reader.noise(gains, step, variances) for reader in readers))
 
+    gains, centres = np.ones_like(most), np.zeros_like(most)
+    options = [(centres, _WORTHWHILE)]
+    # After a Relu many elements are 0, which only an unshifted scale holds exactly.
+    if (least < 0).any() and _can_shift(family, choices):
+        options.append(((least + most) / 2, _WORTH_SHIFTING))
     with np.errstate(all="ignore"):  # weights that are all 0 give NaN, and then no gains
-        best = min(_candidates(widths, readers), key=noise)
-        if not noise(best) < _WORTHWHILE * noise(np.ones_like(best)):
-            return {}
-    return {x: best[numbers[x]] for x in sources}
+        for middles, worthwhile in options:
+            widths = np.maximum(most - middles, middles - least)
+            best = min(_candidates(widths, readers), key=partial(noise, centres=middles))
+            if noise(best, middles) < worthwhile * noise(gains, centres):
+                gains, centres = best, middles
+    if (gains == 1).all() and not centres.any():
+        return {}
+    return {
+        x: Balance(
+            gains=short(gains[numbers[x]]), shifts=short(-(centres * gains)[numbers[x]]) if centres.any() else None
+        )
+        for x in sources
+    }
+
+
+def _can_shift(family: Sequence[Value], readers: Collection[Layer]) -> bool:
+    """A depthwise reader that cannot take shifts is no obstacle: it loses little time by reading floats."""
+    dense = [layer for layer in readers if not layer.is_depthwise]
+    is_padded = any(isinstance(y.op, ir.Pad) for y in family)
+    return bool(dense) and all(layer.takes_shifts for layer in dense) and not is_padded
 
 
 def _candidates(widths: Array, readers: Sequence[_Reader]) -> Iterator[Array]:

@@ -13,7 +13,7 @@ from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import MaxPool
 from netkiln.ops.recurrent import Recurrent
 
-_WORK_PER_INPUT = 16
+_WORK_PER_INPUT = 8
 """Storing a float and loading it again takes about as long as so many multiply-adds."""
 
 
@@ -81,9 +81,16 @@ class Layer:
     def is_depthwise(self) -> bool:
         return isinstance(op := self.node.op, Conv) and op.groups > 1 and self.weights.shape[1] == 1
 
+    @property
+    def takes_shifts(self) -> bool:
+        """Whether a constant added to an input channel can be taken out of the bias. Padding would lack it."""
+        return isinstance(op := self.node.op, Conv) and all(pads == (0, 0) for pads in op.pads)
+
     def work(self, input_size: float) -> float:
-        """Roughly how many multiply-adds it takes for an input of so many elements."""
+        """Roughly the multiply-adds that integers would speed up, for an input of so many elements."""
         assert self.input is not None
+        if self.is_depthwise:  # its arithmetic is no faster on bytes
+            return _WORK_PER_INPUT * input_size
         op = self.node.op
         positions = input_size / int(self.input.shape[self.input_axis])
         positions /= math.prod(op.strides) if isinstance(op, Conv) else 1

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from netkiln import ir
-from netkiln.ir import Array, Node, Value
+from netkiln.ir import Array, Graph, Node, Value
 from netkiln.ops.pooling import MaxPool
 from netkiln.ops.resize import Resize
 from netkiln.quantize.layers import Layer, Wiring
@@ -71,8 +71,11 @@ class Moves:
         wanted = self.upstream(layer.input for layer in rounding if layer.input is not None and not layer.is_matrix)
         return (wanted & self.shared) - self.upstream(layer.input for layer in exact if layer.input is not None)
 
-    def families(self, order: Iterable[Value]) -> list[list[Value]]:
-        """Each family's members, in the order given."""
+    def families(self, graph: Graph) -> list[list[Value]]:
+        """Each family's members, each after those that it is moved from."""
+        graphs = [graph, *(body for node in graph.walk() for body in node.op.bodies())]
+        order = [x for each in graphs for x in each.inputs.values()]
+        order += [y for node in graph.walk() for y in node.outputs]
         family_of = {x: {x} for x in self.axes}
         for y, parts in self.parts.items():
             joined = family_of[y].union(*(family_of[x] for x in parts))

@@ -82,6 +82,13 @@ def unpack_offsets(text: str, count: int, layer: str) -> Array:
     return np.frombuffer(content, I8)
 
 
+class Balance(_Record):
+    """Each channel of a tensor becomes `real * gain + shift`, and its readers undo that."""
+
+    gains: list[Scale]
+    shifts: list[float] | None = None
+
+
 class Parameters(_Record):
     """The layers' and the activations' parameters, each under the name of the tensor that it gives."""
 
@@ -90,8 +97,8 @@ class Parameters(_Record):
     """Whether the model is read without assuming that input dims of one name are equal."""
     placement: Literal["results", "sources"] = "results"
     """Which tensors all readers see rounded: convolutions' inputs and results, or inputs and their sources."""
-    gains: dict[str, list[Scale]] = {}
-    """A factor for each channel of a source. The other fields describe the model that these have balanced."""
+    balance: dict[str, Balance] = {}
+    """By the name of a source. The tensors and the layers are those of the model that this has balanced."""
     tensors: dict[str, TensorParameters] = {}
     layers: dict[str, LayerParameters] = {}
 

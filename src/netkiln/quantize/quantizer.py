@@ -32,7 +32,7 @@ from netkiln.runtime.export.targets import target_named
 JUDGED_SAMPLES = 16
 """The SNR is measured on this many samples from the start of the data; only those are kept in memory."""
 DEFAULT_SNR = 20.0
-_DEFAULT_ALLOWANCE = 0.75
+_DEFAULT_ALLOWANCE = 0.95
 """The share of the work that may stay in float for a target that the user did not ask for."""
 _NAMED_LAYERS = 3
 
@@ -110,7 +110,7 @@ def quantize(
             if min_snr is not None:
                 raise InputError("the model has no float output, so it has no SNR to aim for")
             return Quantized(apply_parameters(graph, parameters), parameters, None, [])
-        widening = Widening(balance(graph, parameters.gains), parameters, judge, work, progress)
+        widening = Widening(balance(graph, parameters.balance), parameters, judge, work, progress)
         target = min_snr if min_snr is not None else DEFAULT_SNR if tunes else -math.inf
         best, worst = widening.reach(target, _DEFAULT_ALLOWANCE if min_snr is None else 1)
     if best.snr < target:

@@ -27,17 +27,15 @@ def as_matrices(layer: Layer, weights: Array) -> Array:
     return weights.T[None]
 
 
-def compensating_offsets(
-    layer: Layer, steps: Array, most: int, patches: Patches, gains: Array, corrected: bool
-) -> Array:
-    """What to add to each nearest integer. `steps` is the weights over their scales, and `gains` is [groups, depth].
+def compensating_offsets(layer: Layer, steps: Array, most: int, patches: Patches, corrected: bool) -> Array:
+    """What to add to each nearest integer. `steps` is the weights over their scales.
 
     `corrected` says that the bias will make up for the mean error.
     """
     matrices = as_matrices(layer, steps)
     # From here on the arrays are [groups, blocks, block, outputs].
     wanted = np.ascontiguousarray(np.moveaxis(patches.in_blocks(matrices), 1, -1), F32)
-    products = _products(patches, gains, corrected)
+    products = _products(patches, corrected)
     # The weights of the liveliest inputs are rounded first, while there are most others to make up for them.
     order = np.argsort(np.diagonal(products, axis1=2, axis2=3), axis=2, kind="stable")[..., None]
     products = np.take_along_axis(np.take_along_axis(products, order, 2), order.swapaxes(2, 3), 3)
@@ -57,12 +55,11 @@ def compensating_offsets(
     return offsets[0].T if layer.is_matrix else offsets.reshape(steps.shape)
 
 
-def _products(patches: Patches, gains: Array, corrected: bool) -> Array:
+def _products(patches: Patches, corrected: bool) -> Array:
     """For each block, the matrix whose quadratic form in the weights' errors is the output's squared error."""
-    means, gains = patches.in_blocks(patches.means()), patches.in_blocks(gains)
+    means = patches.in_blocks(patches.means())
     with np.errstate(all="ignore"):
         products = patches.covariances() + (_MEAN_SHARE if corrected else 1) * means[..., None] * means[..., None, :]
-        products *= gains[..., None] * gains[..., None, :]
     products[~np.isfinite(products).all((2, 3))] = 0
     return np.asarray(products)
 
@@ -77,7 +74,6 @@ def _shares(products: Array, count: int) -> Array:
     return np.ascontiguousarray(upper / np.diagonal(upper, axis1=2, axis2=3)[..., None], F32)
 
 
-def mean_error(layer: Layer, lost: Array, patches: Patches, gains: Array) -> Array:
+def mean_error(layer: Layer, lost: Array, patches: Patches) -> Array:
     """What each output channel lacks on average, over the patches, when the weights lack `lost`."""
-    means = patches.means() * gains
-    return np.asarray(as_matrices(layer, lost) @ means[..., None].astype(F32)).reshape(-1)
+    return np.asarray(as_matrices(layer, lost) @ patches.means()[..., None].astype(F32)).reshape(-1)

@@ -30,7 +30,7 @@ class Channels:
 
     def __init__(self, channels: int, axis: int) -> None:
         self.axis = axis
-        self.extremes = np.zeros((2, channels), F32)
+        self.extremes = np.repeat(np.array([[np.inf], [-np.inf]], F32), channels, axis=1)
         self._rows: list[tuple[Array, float]] = []
         """Each with how many positions one of its rows stands for."""
         self._quota = max(_VALUES_PER_SAMPLE // channels, 16)
@@ -58,13 +58,15 @@ class Channels:
 
     def summary(self) -> Array:
         """Three rows: the channels' least values, their greatest and their variances."""
-        rows = np.concatenate([rows for rows, _ in self._rows] or [self.extremes])
+        if not self._rows:  # its branch never ran
+            return np.zeros((3, self.extremes.shape[1]))
+        rows = np.concatenate([rows for rows, _ in self._rows])
         return np.vstack([self.extremes, rows.var(0, F64)])
 
-    def count_into(self, histogram: Histogram, gains: Array | float) -> None:
-        histogram.add(self.extremes * gains)
+    def count_into(self, histogram: Histogram, gains: Array | float = 1, shifts: Array | float = 0) -> None:
+        histogram.add(self.extremes * gains + shifts)
         for rows, share in self._rows:
-            histogram.add(rows * gains, share)
+            histogram.add(rows * gains + shifts, share)
 
 
 class Patches:
@@ -103,6 +105,14 @@ class Patches:
         blocks = np.ascontiguousarray(np.moveaxis(self.in_blocks(patches), 0, -1))
         with np.errstate(over="ignore", invalid="ignore"):  # the rounding does without products that are not finite
             self.products += blocks @ blocks.swapaxes(-1, -2)
+
+    def balance(self, gains: Array, shifts: Array) -> None:
+        """Make it as if each channel had been multiplied and shifted so."""
+        gains, shifts = (each.repeat(math.prod(self._window)).reshape(self.sums.shape) for each in (gains, shifts))
+        self.origin, self.sums = self.origin * gains + shifts, self.sums * gains
+        gains = self.in_blocks(gains)
+        with np.errstate(over="ignore", invalid="ignore"):
+            self.products *= gains[..., None] * gains[..., None, :]
 
     def means(self) -> Array:
         return np.asarray(self.origin + self.sums / self.count)

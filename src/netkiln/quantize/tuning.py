@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from netkiln import ir
-from netkiln.ir import Array, Graph, Value
+from netkiln.ir import F32, Array, Graph, Value
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.quantize.balancing import Balancing
 from netkiln.quantize.bodies import Probe, with_probes
 from netkiln.quantize.calibration import STEPS, Settings, covering, make_room_for_bias, short, watch
-from netkiln.quantize.gains import choose_gains
+from netkiln.quantize.gains import choose_balance
 from netkiln.quantize.layers import Layer, Wiring, find_layers
 from netkiln.quantize.moves import Moves
-from netkiln.quantize.parameters import LayerParameters, Parameters, TensorParameters, pack_offsets
+from netkiln.quantize.parameters import Balance, LayerParameters, Parameters, pack_offsets
 from netkiln.quantize.rounding import compensating_offsets, mean_error
 from netkiln.quantize.samples import Sample
 from netkiln.quantize.sketches import Channels, Patches
@@ -37,46 +36,44 @@ def tuned_parameters(
     choices = _choices(layers, settings)
     channels, patches, work = _sketch(graph, wiring, moves, layers, samples)
 
-    families, gains = [], dict[Value, Array]()
-    in_order = [
-        *(x for each in _graphs(graph) for x in each.inputs.values()),
-        *(y for n in graph.walk() for y in n.outputs),
-    ]
-    for family in moves.families(in_order):
-        readers = {
-            layer: choice for layer, choice in choices.items() if choice.input == "static" and layer.input in family
-        }
-        if readers:
+    families, balances = [], dict[Value, Balance]()
+    for family in moves.families(graph):
+        readers = {layer: choices[layer] for layer in layers if layer.input in family}
+        if readers := {layer: choice for layer, choice in readers.items() if choice.input == "static"}:
             families.append(family)
-            gains |= choose_gains(family, channels, readers, moves, wiring)
-    parameters = Parameters(placement="sources", gains={wiring.names[x]: short(each) for x, each in gains.items()})
+            balances |= choose_balance(family, channels, readers, moves, wiring)
+    parameters = Parameters(placement="sources", balance={wiring.names[x]: each for x, each in balances.items()})
+    balancing = Balancing(graph, parameters.balance)
+    balanced = ir.rebuild(graph, replay=balancing) if balances else graph
 
-    balancing = Balancing(graph, parameters.gains)
-    balanced = ir.rebuild(graph, replay=balancing) if gains else graph
     for family in families:
         histogram = Histogram()
         for x in family:
             if x in channels:
-                channels[x].count_into(histogram, gains.get(x, 1.0))
-        tensor = covering(*histogram.range(settings.ranges, settings.percentile, STEPS))
+                channels[x].count_into(histogram, *balancing.numbers.get(x, ()))
+        shared = covering(*histogram.range(settings.ranges, settings.percentile, STEPS))
         for x in family:
             name = balancing.balanced[x].value.name if x in balancing.balanced else wiring.names[x]
-            parameters.tensors[str(name)] = tensor.model_copy()
+            parameters.tensors[str(name)] = shared.model_copy()
 
     new_wiring = Wiring(balanced)
     originals = {layer.name: layer for layer in layers}
     for layer in counted(find_layers(balanced, new_wiring), "Rounding", settings.progress):
         original = originals[layer.name]
         choice = parameters.layers[layer.name] = choices[original]
-        if layer.input is not None and original.input is not None:
-            found = balancing.balanced.get(original.input) if moves.axes[original.input] == layer.input_axis else None
-            rounded = parameters.tensors.get(new_wiring.names[layer.input]) if choice.input == "static" else None
-            _round(layer, choice, rounded, patches.get(original), found.gains if found else None, settings)
+        if layer.input is None:
+            continue
+        tensor = parameters.tensors.get(new_wiring.names[layer.input])
+        if tensor is None:
+            choice.input = "float"
+        choice.scales = short(round_weights(layer, choice).scales)
+        if tensor is not None and choice.input == "static":
+            make_room_for_bias(layer, choice, tensor)
+        if (seen := patches.get(original)) and seen.count:
+            if found := balancing.taken_by(original):
+                seen.balance(found.gains, found.shifts)
+            _round(layer, choice, seen, settings.bias_correction)
     return parameters, work
-
-
-def _graphs(graph: Graph) -> list[Graph]:
-    return [graph, *(body for node in graph.walk() for body in node.op.bodies())]
 
 
 def _choices(layers: Sequence[Layer], settings: Settings) -> dict[Layer, LayerParameters]:
@@ -135,28 +132,13 @@ class _MeanSize:
         self.total, self.count = self.total + array.size, self.count + 1
 
 
-def _round(
-    layer: Layer,
-    choice: LayerParameters,
-    tensor: TensorParameters | None,
-    patches: Patches | None,
-    input_gains: Array | None,
-    settings: Settings,
-) -> None:
-    """Note in the choice the scales, how each weight is rounded, and the bias that makes up for the mean error."""
-    choice.scales = short(round_weights(layer, choice).scales)
-    if tensor is not None:
-        make_room_for_bias(layer, choice, tensor)
-    if patches is None or not patches.count:
-        return
-    taps = math.prod(map(int, layer.weights.shape[2:]))
-    gains = np.ones(patches.sums.shape) if input_gains is None else input_gains.repeat(taps).reshape(patches.sums.shape)
+def _round(layer: Layer, choice: LayerParameters, patches: Patches, corrects: bool) -> None:
+    """Note in the choice how each weight is rounded, and the bias that makes up for the mean error."""
     weights = layer.weights.constant()
-    scales = np.float32(choice.scales).reshape([-1 if at == layer.channel_axis else 1 for at in range(weights.ndim)])
-    offsets = compensating_offsets(
-        layer, weights / scales, largest_code(choice), patches, gains, settings.bias_correction
+    shape = [-1 if axis == layer.channel_axis else 1 for axis in range(weights.ndim)]
+    scales = np.array(choice.scales, F32).reshape(shape)
+    choice.offsets = pack_offsets(
+        compensating_offsets(layer, weights / scales, largest_code(choice), patches, corrects)
     )
-    choice.offsets = pack_offsets(offsets)
-    if settings.bias_correction:
-        lost = weights - round_weights(layer, choice).q * scales
-        choice.bias_shifts = short(mean_error(layer, lost, patches, gains))
+    if corrects:
+        choice.bias_shifts = short(mean_error(layer, weights - round_weights(layer, choice).q * scales, patches))
