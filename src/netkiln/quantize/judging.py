@@ -40,13 +40,14 @@ class Judge:
         return decibels(noises.sum(0).max())
 
     def reaches(self, run: Run, target: float) -> bool:
-        """Whether the SNR is at least the target. A miss is often plain after the few noisiest samples."""
-        total = np.zeros(len(self.names))
+        """Whether the SNR reaches the target with a standard error to spare, since a search picks lucky trials."""
+        noises = []
         for at in self.order:
-            total += self.noise(run, at)
-            if decibels(total.max()) < target:
+            noises.append(self.noise(run, at))
+            if decibels(np.sum(noises, 0).max()) < target:  # often plain after the few noisiest samples
                 return False
-        return True
+        standard_errors = np.std(noises, 0) * math.sqrt(len(noises))
+        return decibels((np.sum(noises, 0) + standard_errors).max()) >= target
 
 
 def decibels(noise: float) -> float:
