@@ -99,6 +99,9 @@ def simulate(
     table_bits: Annotated[int, typer.Option(help="A look-up table has 2 to this many intervals.")] = 8,
     ranges: Ranges = "minmax",
     percentile: Percentile = 99.99,
+    parameters: Annotated[
+        Path | None, typer.Option(help="A parameter file from `quantize`, whose weights and widths are used.")
+    ] = None,
     json: shared.Json = False,
     fill: Fill = None,
     *,
@@ -118,7 +121,16 @@ def simulate(
         table_bits,
     )
     samples = calibration_data(data, model, preprocessing, fill)
-    result = simulate(model, samples, input, settings=settings, ranges=ranges, percentile=percentile, progress=True)
+    result = simulate(
+        model,
+        samples,
+        input,
+        settings=settings,
+        ranges=ranges,
+        percentile=percentile,
+        progress=True,
+        parameters=parameters,
+    )
     if dump is not None:
         result.dump(dump)
     if json:

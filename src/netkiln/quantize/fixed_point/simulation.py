@@ -28,7 +28,9 @@ from netkiln.quantize.fixed_point.arithmetic import FixedPoint, Widths
 from netkiln.quantize.fixed_point.machine import Machine
 from netkiln.quantize.fixed_point.steps import find_steps, in_simple_operators
 from netkiln.quantize.fixed_point.tensors import Tensor, list_tensors
+from netkiln.quantize.fixed_point.tuned import Tuned, tuned
 from netkiln.quantize.layers import Wiring
+from netkiln.quantize.parameters import Parameters
 from netkiln.quantize.samples import Data, Item, Sample, prepared_like, read_samples
 from netkiln.quantize.statistics import Histogram, RangeMethod, check_range_method, observe, snr
 from netkiln.rewrite import rewrite
@@ -102,11 +104,20 @@ def simulate(
     ranges: RangeMethod = "minmax",
     percentile: float = 99.99,
     progress: bool = False,
+    parameters: Parameters | str | PathLike[str] | None = None,
 ) -> Simulation:
-    """Choose number formats on `data`, then run in fixed point on `inputs`, or else on the first sample."""
+    """Choose number formats on `data`, then run in fixed point on `inputs`, or else on the first sample.
+
+    With the `parameters` that `quantize` gave, the machine has its weights and its widths.
+    """
     check_range_method(ranges, percentile)
     settings = settings or FixedPoint()
     source = model if isinstance(model, Graph) else api.load(model)
+    chosen = None
+    if parameters is not None:
+        with in_file(None if isinstance(parameters, Parameters) else parameters):
+            chosen = tuned(source, parameters if isinstance(parameters, Parameters) else Parameters.load(parameters))
+        source = chosen.graph
     samples = read_samples(data, source, progress)
     first = next(samples)
     test = first if inputs is None else next(read_samples(prepared_like(data, inputs), source))
@@ -118,7 +129,9 @@ def simulate(
     for x, tensor in tensors.items():
         if tensor.following is not None and tensor.origin is not None:  # a body's inputs have only numbers for names
             wiring.names[x] = f"{tensor.origin.name}/{wiring.names[x]}"
-    widths = _widths(tensors, wiring, settings)
+    widths = _widths(tensors, wiring, settings, chosen)
+    if chosen is not None:  # so that the manifest tells each layer's widths
+        settings = dataclasses.replace(settings, layers={wiring.names[x]: each for x, each in widths.items()})
 
     calibration = _shaped_like(test, itertools.chain([first], samples))
     following = [each.following for each in tensors.values() if each.following is not None]
@@ -215,15 +228,20 @@ def _shaped_like(test: Sample, samples: Iterable[Sample]) -> Iterator[Sample]:
         yield sample
 
 
-def _widths(tensors: Mapping[Value, Tensor], wiring: Wiring, settings: FixedPoint) -> dict[Value, Widths]:
+def _widths(
+    tensors: Mapping[Value, Tensor], wiring: Wiring, settings: FixedPoint, chosen: Tuned | None
+) -> dict[Value, Widths]:
     names = {x: [wiring.names[x]] for x in tensors}
     for x, tensor in tensors.items():
         if tensor.origin is not None:
             names[x].append(tensor.origin.name)
     if unknown := sorted(set(settings.layers).difference(*names.values())):
         raise InputError(f'no layer is called "{unknown[0]}"; a run without widths for single layers lists them')
-    chosen = settings.layers
-    return {x: next((chosen[name] for name in own if name in chosen), settings.widths) for x, own in names.items()}
+    widths = {}
+    for x, own in names.items():
+        usual = settings.widths if chosen is None else chosen.widths(own)
+        widths[x] = next((settings.layers[name] for name in own if name in settings.layers), usual)
+    return widths
 
 
 def _peak(histogram: Histogram, ranges: RangeMethod, percentile: float, bits: int) -> float:
