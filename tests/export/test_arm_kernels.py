@@ -11,7 +11,7 @@ import netkiln
 from netkiln import ir
 from netkiln.ops.attention import Attention
 from netkiln.ops.convolution import Conv
-from netkiln.ops.quantization import BlockMatMul, IntegerConv, IntegerMatMul
+from netkiln.ops.quantization import BlockMatMul, Dequantize, IntegerConv, IntegerMatMul, Quantize
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*is left out")]
 
@@ -74,6 +74,20 @@ def test_integer_products_are_exact(target, emulated):
         expected = a.astype(int) @ deep, b.astype(int) @ shallow, *convolutions
         for got, want in zip(run(a, b, image), expected, strict=True):
             np.testing.assert_array_equal(got, want.ravel())
+
+
+def test_bytes_are_rounded_and_looked_up(emulated):
+    def function(x, q):
+        real = Dequantize()(q, np.float32(0.04), np.uint8(99))
+        rounded = (Quantize(dtype)(x, np.float32(1), np.array(7, dtype)) for dtype in (ir.U8, ir.I8))
+        return *rounded, Quantize(ir.I8)(ir.tanh(real), np.float32(1 / 128))
+
+    x = np.float32([np.nan, np.inf, -np.inf, 3e9, 65536 + 9, *np.arange(-300, 300, 0.25)])
+    q = np.arange(256 + 19).astype(np.uint8)
+    unsigned, signed, entries = emulated(trace(function, x=("n",), q=(ir.U8, ("m",))), "aarch64")(x, q)
+    np.testing.assert_array_equal(unsigned, np.nan_to_num(np.clip(np.rint(x) + 7, 0, 255)))
+    np.testing.assert_array_equal(signed, np.nan_to_num(np.clip(np.rint(x) + 7, -128, 127)))
+    np.testing.assert_array_equal(entries, np.minimum(np.rint(128 * np.tanh((q - 99.0) * 0.04)), 127))
 
 
 def test_bf16_rounds_both_factors_and_sums_in_float32(emulated):

@@ -4,12 +4,13 @@ from netkiln import ir
 from netkiln.ir.dims import ceildiv
 from netkiln.ir.dtypes import I2, I4, TINY_FLOATS, U2, U4
 from netkiln.ops import bit_packing, quantization
-from netkiln.ops.activations import Clip, Relu
+from netkiln.ops.activations import Clip, HardSwish, LeakyRelu, Relu, Silu
 from netkiln.ops.convolution import Conv
 from netkiln.ops.experts import ExpertMatMul
-from netkiln.ops.pooling import MaxPool
+from netkiln.ops.pooling import AveragePool, MaxPool, SumPool
 from netkiln.ops.quantization import BYTES, Dequantize, Quantize
 from netkiln.ops.recurrent import Lstm
+from netkiln.ops.resize import Resize
 from random_graphs.drawing import MAIN_FLOATS, finite, move
 from random_graphs.layers import filters, windows
 
@@ -79,6 +80,39 @@ def quantize_and_dequantize(d):
             y = _with_stored_weights(d, x, d.near(d.dtype(BYTES), I4, U4))
     y = d.choice([y, y, Relu()(y), Clip()(y, d.near(0.0, -0.1), 0.5)])
     return rounded(y, d.near(scale, scale * 3)) if d.chance(0.7) else y
+
+
+@move(4)
+def between_integer_layers(d):
+    """What a quantised network does to the bytes of one layer before the next layer reads them."""
+    dtype, channels = d.dtype(BYTES), d.choice([3, 8, 12, 16, 21, 32, 40])
+    q = d.shaped([d.choice([1, 2]), channels, *(d.choice([3, 6, *d.symbols]) for _ in range(2))], dtype, 0)
+    scale, zero = _steps(d, []), d.near(d.constant([], dtype), ir.constant(ir.dtypes.limits(dtype)[0], dtype), None)
+
+    def with_gains(x):
+        return (
+            x * d.near(_steps(d, [x.shape[1], 1, 1]) * 50, d.constant([x.shape[1], 1, 1], ir.F32)) if d.chance() else x
+        )
+
+    def convolved():
+        conv = Conv((1, 1), (1, 1), ((1, 1), (1, 1)), d.choice([1, 1, channels]))
+        codes = d.constant([channels, channels // conv.groups, 3, 3], ir.I8) >> d.choice([0, 1, 1])
+        weights = Dequantize(0)(codes, _steps(d, [channels]) / 20)
+        return conv(Dequantize()(q, scale, zero), weights, d.optional([channels], ir.F32, 1))
+
+    x = d.leaked(with_gains(Dequantize()(q, scale, zero)))
+    doubled = Resize((1, 2, 3), (channels, 2 * x.shape[2], 2 * x.shape[3]), d.near("nearest", "linear"))
+    layers = [
+        lambda: d.choice([MaxPool, AveragePool, SumPool])(*windows(d, x))(x),
+        lambda: doubled(d.choice([x, Relu()(x)])),
+        lambda: ir.concat([x, d.leaked(convolved()), x[:, 1:]], 1),
+        lambda: ir.pad(convolved(), [(0, 4), (0, 0), (0, 0)]) + ir.pad(x, [(1, 3), (0, 0), (0, 0)], d.near(0, 1)),
+        lambda: d.leaked(convolved() + x).moveaxis(1, -1).moveaxis(-1, 1),
+        lambda: x,
+    ]
+    y = d.choice(layers)()
+    y = d.choice([y, y, Relu()(y), LeakyRelu(0.2)(y), Silu()(y), HardSwish()(y), Clip()(y, -0.1, 0.5)])
+    return Quantize(dtype)(with_gains(y), d.choice([scale, scale * 3]), zero) if d.chance(0.85) else y
 
 
 @move(3)

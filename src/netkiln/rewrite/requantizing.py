@@ -57,6 +57,15 @@ def _copies_elements(resize: Resize) -> bool:
     return resize.mode == "nearest" and resize.coordinates != "tf_crop_and_resize"
 
 
+def _leaves_alone(resize: Resize, x: Value, scales: Value | None, axis: int) -> bool:
+    axes = [x.axis(each) for each in resize.axes]
+    if axis not in axes:
+        return True
+    at = axes.index(axis)
+    is_unscaled = scales is None or ir.scalar_of(scales[at]) == 1
+    return is_unscaled and resize.sizes[at] == x.shape[axis] and resize.coordinates != "tf_half_pixel_for_nn"
+
+
 @rule(lambda pool, x: pool(x), for_compiling=True)
 def pool_integers(pool: MaxPool, x: Value) -> Value | None:
     found = _image_bytes(x)
@@ -96,10 +105,7 @@ def _summable(pool: SumPool | AveragePool, x: Value) -> Integers | None:
 @rule(lambda resize, x, scales: resize(x, scales), for_compiling=True)
 def resize_integers(resize: Resize, x: Value, scales: Value | None) -> Value | None:
     found = _activation_bytes(x) if _copies_elements(resize) else None
-    if found is None or any(
-        x.axis(axis) == found.axis and size != x.shape[axis]
-        for axis, size in zip(resize.axes, resize.sizes, strict=True)
-    ):
+    if found is None or (found.axis is not None and not _leaves_alone(resize, x, scales, found.axis)):
         return None
     return Dequantize(found.axis)(resize(found.q, scales), found.scale, found.zero)
 
