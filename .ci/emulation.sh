@@ -19,11 +19,13 @@ python_for() {
     micromamba create -q -y -r "$work/mamba" -p "$work/python" --no-pyc --platform "$1" -c conda-forge python=3.11
 }
 
-# Installs netkiln's dependencies and pytest into a folder. The other arguments are pip's, and name the platform.
+# Installs into a folder what netkiln and the node tests need. The other arguments are pip's, and name the platform.
 python_packages() {
     local folder=$1 wanted
     mapfile -t wanted < <(python3 -c 'import tomllib
-print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")')
+project = tomllib.load(open("pyproject.toml", "rb"))["project"]
+extras = project["optional-dependencies"]
+print(*project["dependencies"], *extras["images"], *extras["text"], sep="\n")')
     pip install -q --no-compile --target "$folder" --python-version 3.11 --only-binary=:all: "${@:2}" \
         "${wanted[@]}" filelock pytest
     # The checkout's code comes first on the path. This copy is there for its metadata.

@@ -51,4 +51,4 @@ jobs:
         run: python -m pytest -q -n auto -m slow tests/platforms tests/onnx_format/test_conformance.py
       - name: Core ML packages in Apple's runtime
         if: ${{ !cancelled() && steps.install.outcome == 'success' && runner.os == 'macOS' }}
-        run: python -m pytest -q -m "" tests/coreml/test_apple_runtime.py
+        run: python -m pytest -q -n auto -m "" tests/coreml/test_apple_runtime.py

@@ -1,4 +1,4 @@
-"""What each system does in its own way. .ci/wine and .ci/qemu run these too, with only the default dependencies."""
+"""What each system does in its own way. .ci/wine and .ci/qemu run these too, without the test extra."""
 
 import ctypes
 import mmap
