@@ -178,6 +178,8 @@ class _Fuser:
 def _is_better_inlined(node: Node, reading: _Reading) -> bool:
     """Whether the node's output should be computed inside the kernels that read it."""
     depth = max(reading.depths.values(), default=0)
+    if _is_gathered_again_and_again(node, reading):
+        return False
     is_scalar = isinstance(node.op, ir.Map) and node.output.size == 1  # kernels compute these outside their loops
     follows_from_sizes = is_scalar and all(isinstance(x.op, ir.Dims | ir.Constant) for x in node.operands)
     if isinstance(node.op, (*_FREE, Recomputed)) or follows_from_sizes:
@@ -196,6 +198,16 @@ def _is_better_inlined(node: Node, reading: _Reading) -> bool:
         # Half the depth is left for the reduction's operand, which would otherwise be stored at its full size.
         return depth < MAX_DEPTH // 2 and not is_computed_twice
     return not isinstance(node.op, ir.Concat) or len(node.inputs) <= MOST_FUSED_PARTS
+
+
+def _is_gathered_again_and_again(node: Node, reading: _Reading) -> bool:
+    """Whether it moves the last axis of a table that several kernels spread, such as that of rotary positions.
+
+    Each of them would load its vectors an element at a time, once for every head.
+    """
+    if not isinstance(node.op, ir.Transpose) or is_alias(node) or node.op.order[-1] == node.output.rank - 1:
+        return False
+    return len({way.result for way in reading.depths if way.repeats}) > 1
 
 
 def _without_trailing_ones(shape: ir.Shape) -> ir.Shape:

@@ -39,7 +39,7 @@ from netkiln.backends.cpu.micro.multiply import Panels, Rows, Sums, multiply_til
 from netkiln.backends.cpu.micro.tile import MAX_ROWS
 from netkiln.backends.cpu.templates.attention.head import Head, Matrix, QueryRows, prefetch
 from netkiln.backends.cpu.templates.attention.masking import LanesOfQueries
-from netkiln.backends.cpu.templates.attention.plan import KEY_BLOCK, TiledAttention, padded
+from netkiln.backends.cpu.templates.attention.plan import TiledAttention, padded
 from netkiln.backends.cpu.templates.softmax.code import greater
 from netkiln.ir import dims
 
@@ -76,7 +76,7 @@ class Bundle:
         self.first_tile = number * bundled
         self.tile_count = least(head.e.dim(p.tiles) - self.first_tile, bundled)
         self.scores = head.e.scratch.of(F32)
-        self.tile_scratch = Matrix(self.scores + KEY_BLOCK * p.width, p.tile_floats)
+        self.tile_scratch = Matrix(self.scores + p.key_block * p.width, p.tile_floats)
         self.needed = Matrix(self.k.stack(I64, 2 * dims.high(p.bundled)), 2)
         """For each tile, the start and the stop of the keys that it needs."""
 
@@ -91,7 +91,7 @@ class Bundle:
 
     def run(self, is_cold: Truth) -> None:
         """`is_cold` says that the keys and values may not be in cache."""
-        k = self.k
+        k, p = self.k, self.p
         start, stop = k.var(self.head.key_count), k.var(0)
         with k.loop(self.tile_count) as member:
             needed = self.needed.row(member)
@@ -101,14 +101,14 @@ class Bundle:
             stop.set(most(stop.get(), needed[1]))
 
         # Blocks start at fixed places, so that a tile's sums do not depend on the others in its bundle.
-        with k.loop(quotient(start.get(), KEY_BLOCK) * KEY_BLOCK, stop.get(), KEY_BLOCK) as first:
-            block = self._block(Span(first, least(first + KEY_BLOCK, stop.get())))
+        with k.loop(quotient(start.get(), p.key_block) * p.key_block, stop.get(), p.key_block) as first:
+            block = self._block(Span(first, least(first + p.key_block, stop.get())))
             with k.loop(self.tile_count) as member:
                 needed = self.needed.row(member)
-                keys = Span(most(first, needed[0]), least(first + KEY_BLOCK, needed[1]))
+                keys = Span(most(first, needed[0]), least(first + p.key_block, needed[1]))
                 with k.when(k.int(keys.size) > 0):
                     for tile in self._tile(member):
-                        tile.attend(block, keys, (member == 0) & is_cold if self.p.key_dtype == ir.F32 else False)
+                        tile.attend(block, keys, (member == 0) & is_cold if p.key_dtype == ir.F32 else False)
 
         with k.loop(self.tile_count) as member:
             for tile in self._tile(member):
@@ -120,11 +120,11 @@ class Bundle:
         if p.key_dtype == ir.F32:
             return _Block(0, head.keys(), head.values())
         keys = Matrix(self.tile_scratch.row(dims.high(p.bundled)), padded(p.head_size))
-        values = Matrix(keys.row(KEY_BLOCK), padded(p.value_size))
+        values = Matrix(keys.row(p.key_block), padded(p.value_size))
         for source, widened, size in ((head.keys(), keys, p.head_size), (head.values(), values, p.value_size)):
             with k.loop(span.size) as key:
                 row = source.row(span.start + key)
-                prefetch(row + KEY_BLOCK * source.stride, size)
+                prefetch(row + p.key_block * source.stride, size)
                 for at in range(0, size, k.target.lanes):
                     (widened.row(key) + at).store(head.load(row, size, at))
         return _Block(span.start, keys, values)

@@ -16,8 +16,6 @@ from netkiln.plan.template import Template
 from netkiln.plan.views import VIEWS, Strided, strided_view
 from netkiln.plan.windows import Axis
 
-KEY_BLOCK = 96
-"""The keys that many queries meet at a time."""
 KEY_CHUNK = 128
 """The keys that few queries meet at a time. It is fixed, so that the number of threads never changes a sum."""
 MOST_LANES = 16
@@ -148,6 +146,11 @@ class TiledAttention(AttentionTemplate, abstract=True):
         return self.batch, *((heads, self.positions) if self.heads_first else (self.positions, heads)), self.value_size
 
     @property
+    def key_block(self) -> int:
+        """The keys that a tile meets at a time. Their scores must stay in L1."""
+        return 192 if self.width <= 16 else 96
+
+    @property
     def tiles(self) -> Dim:
         return dims.ceildiv(self.queries, self.width)
 
@@ -185,7 +188,7 @@ class TiledAttention(AttentionTemplate, abstract=True):
     @property
     def scratch_bytes(self) -> int:
         widened = 0 if self.key_dtype == ir.F32 else padded(self.head_size) + padded(self.value_size)
-        many = KEY_BLOCK * (self.width + widened) + dims.high(self.bundled) * self.tile_floats
+        many = self.key_block * (self.width + widened) + dims.high(self.bundled) * self.tile_floats
         return max(4 * many, self._scratch_of_few)
 
     @property
