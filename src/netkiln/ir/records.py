@@ -6,6 +6,7 @@ importing the compiler takes. Here five of them are shared, and `__init__` is co
 
 import copy
 import dataclasses
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, Self, TypeVar, dataclass_transform, overload
@@ -40,6 +41,8 @@ class computed_once(Generic[_Result]):
 
 def make_record(cls: Any, *, eq: bool, at_once: bool) -> None:
     """`at_once` compiles `__init__` now, so that the class never changes, and a fault in its fields shows here."""
+    if not at_once and _inherits_all(cls, eq):
+        return
     doc, cls.__doc__ = cls.__doc__, "-"  # or else `dataclass` works out a signature to serve as one
     dataclasses.dataclass(init=False, repr=False, eq=False)(cls)
     cls.__doc__ = doc
@@ -53,6 +56,14 @@ def make_record(cls: Any, *, eq: bool, at_once: bool) -> None:
     for name, method in methods.items():
         if vars(cls).get(name) is None:
             setattr(cls, name, method)
+
+
+def _inherits_all(cls: Any, eq: bool) -> bool:
+    """Whether it only adds methods to a record, as most operators do, so that its base's fields and methods serve."""
+    base, *other_bases = cls.__bases__
+    if other_bases or not dataclasses.is_dataclass(base) or inspect.get_annotations(cls):
+        return False
+    return eq == (base.__eq__ is _equals) and not {"__post_init__", "__eq__"} & vars(cls).keys()
 
 
 def _compile_init(cls: Any) -> Any:

@@ -31,7 +31,9 @@ class TensorType:
         return iter(self.shape)
 
     def substitute(self, values: Mapping[Expr, Dim]) -> TensorType:
-        shape = tuple([substitute(dim, values) for dim in self.shape]) if values else self.shape
+        if not values:
+            return self
+        shape = tuple([dim if type(dim) is int else substitute(dim, values) for dim in self.shape])
         return self if shape == self.shape else TensorType(self.dtype, shape)
 
     def __str__(self) -> str:

@@ -106,6 +106,7 @@ class _Rewriter(ir.Replay):
         wanted = {name: rule for name, rule in RULES.items() if compiling or not rule.for_compiling}
         self.rules = {name: rule for name, rule in wanted.items() if name not in disabled}
         self.by_root: dict[type[ir.Op], list[tuple[str, Rule]]] = {}
+        self.by_kinds: dict[tuple[type, ...], list[tuple[str, Rule]]] = {}
         self.limit, self.depth = limit, 0
         self.firings: list[Firing] = []
         self.readers = Counter(graph.outputs.values())
@@ -128,12 +129,10 @@ class _Rewriter(ir.Replay):
     def __call__(self, node: Node) -> Sequence[Value] | None:
         if isinstance(node.op, ir.Loop):
             return self._rewrite_loop(node, node.op)
-        kind = type(node.op)
-        if kind not in self.by_root:
-            self.by_root[kind] = [(name, rule) for name, rule in self.rules.items() if issubclass(kind, rule.roots)]
-        if not self.by_root[kind] or len(node.outputs) != 1 or _rounds_coarsely(node):
+        candidates = self._candidates(node)
+        if not candidates or len(node.outputs) != 1 or _rounds_coarsely(node):
             return None
-        for name, rule in self.by_root[kind]:
+        for name, rule in candidates:
             for found in rule.pattern.match(node.outputs[0], node, {"matched": node.outputs[0]}):
                 if len(self.firings) == self.limit:
                     return None
@@ -141,6 +140,18 @@ class _Rewriter(ir.Replay):
                 if (result := self._fire(name, arguments, node)) is not None:
                     return [result]
         return None
+
+    def _candidates(self, node: Node) -> list[tuple[str, Rule]]:
+        """The rules that may match, judged once for each class of operator with the classes that make its inputs."""
+        kind = type(node.op)
+        if kind not in self.by_root:
+            self.by_root[kind] = [(name, rule) for name, rule in self.rules.items() if issubclass(kind, rule.roots)]
+        if not (rules := self.by_root[kind]):
+            return rules
+        kinds = (kind, *[type(None if x is None else x.op) for x in node.inputs])
+        if kinds not in self.by_kinds:
+            self.by_kinds[kinds] = [(name, rule) for name, rule in rules if rule.pattern.may_match(kind, kinds[1:])]
+        return self.by_kinds[kinds]
 
     def _rewrite_loop(self, node: Node, op: ir.Loop) -> Sequence[Value] | None:
         if any(isinstance(inner.op, ir.Deferred) for inner in op.body.walk()):

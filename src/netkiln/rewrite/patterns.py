@@ -43,6 +43,10 @@ class Pattern:
         """The operators that a matching value can come from."""
         raise ModelError("a pattern must apply an operator")
 
+    def may_match(self, kind: type, operand_kinds: Sequence[type] = ()) -> bool:
+        """False if no value can match that an operator of this class makes, from operands that those classes make."""
+        return True
+
 
 def _bind(name: str, content: object, found: Bindings) -> Iterator[Bindings]:
     if name not in found:
@@ -68,6 +72,9 @@ class _AnyNumber(Pattern):
         number = None if value is None else scalar_in(value, reader)
         return _bind(self.name, number, found) if isinstance(number, int | float) else iter(())
 
+    def may_match(self, kind: type, operand_kinds: Sequence[type] = ()) -> bool:
+        return issubclass(kind, ir.Constant)
+
 
 @dataclass(eq=False)
 class _Literal(Pattern):
@@ -84,6 +91,9 @@ class _Literal(Pattern):
         if math.isclose(number, self.number, rel_tol=slack):
             yield found
 
+    def may_match(self, kind: type, operand_kinds: Sequence[type] = ()) -> bool:
+        return issubclass(kind, ir.Constant)
+
 
 @dataclass(eq=False)
 class _Either(Pattern):
@@ -96,6 +106,9 @@ class _Either(Pattern):
     def roots(self) -> tuple[type[Op], ...]:
         return tuple(kind for choice in self.choices for kind in choice.roots())
 
+    def may_match(self, kind: type, operand_kinds: Sequence[type] = ()) -> bool:
+        return any(choice.may_match(kind, operand_kinds) for choice in self.choices)
+
 
 @dataclass(eq=False)
 class _Both(Pattern):
@@ -105,6 +118,9 @@ class _Both(Pattern):
     def match(self, value: Value | None, reader: Node, found: Bindings) -> Iterator[Bindings]:
         for extended in self.second.match(value, reader, found):
             yield from self.first.match(value, reader, extended)
+
+    def may_match(self, kind: type, operand_kinds: Sequence[type] = ()) -> bool:
+        return self.second.may_match(kind, operand_kinds)
 
 
 @dataclass(eq=False)
@@ -144,6 +160,12 @@ class _Applied(Pattern):
 
     def roots(self) -> tuple[type[Op], ...]:
         return self.kinds
+
+    def may_match(self, kind: type, operand_kinds: Sequence[type] = ()) -> bool:
+        if not issubclass(kind, self.kinds):
+            return False
+        orders = [operand_kinds, operand_kinds[::-1]] if issubclass(kind, _COMMUTATIVE) else [operand_kinds]
+        return any(all(part.may_match(own) for part, own in zip(self.inputs, order, strict=False)) for order in orders)
 
 
 class _AnyOp(Op, abstract=True):

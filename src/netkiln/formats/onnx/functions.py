@@ -20,11 +20,17 @@ _BYTES_A_NODE = 256  # so much of attributes and names counts as one more node
 _Key = tuple[str, str, str]
 """A function's domain, name and overload."""
 
+_PLAIN_KINDS = frozenset([AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.TENSOR])
+"""The commonest kinds of attribute. To look for graphs in one would make protobuf build an empty list."""
+
 
 def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     graphs: list[onnx.GraphProto] = []
     for attribute in node.attribute:
-        graphs += [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs
+        if (kind := attribute.type) == AttributeProto.GRAPH:
+            graphs.append(attribute.g)
+        elif kind not in _PLAIN_KINDS:
+            graphs += attribute.graphs
     return graphs
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -68,20 +69,25 @@ TABLE: Table[Callable[[Source], Outputs], Write] = Table("ONNX")
 lowers = TABLE.lowers
 
 
+@functools.cache
+def _inputs_of(reader: Callable[..., Outputs]) -> tuple[list[str], int | None]:
+    """The names of those that it requires, and how many it takes at most, if there is a limit."""
+    _, *parameters = inspect.signature(reader).parameters.values()
+    required = [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_POSITIONAL]
+    return required, None if any(p.kind == p.VAR_POSITIONAL for p in parameters) else len(parameters)
+
+
 def reads(*names: str, since: int = 1, until: int = NEWEST, domain: str = "") -> Callable[[_Reader], _Reader]:
     """Registers `f(node, *inputs)`, which builds the outputs. An input is optional if its parameter has a default."""
 
     def register(function: _Reader) -> _Reader:
-        _, *parameters = inspect.signature(function).parameters.values()
-        required = [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_POSITIONAL]
-        variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-
         def read(node: Source) -> Outputs:
+            required, most = _inputs_of(function)
             for at, name in enumerate(required):
                 if at >= len(node.inputs) or node.inputs[at] is None:
                     raise ModelError(f"input {at} ({name}) is missing")
-            if not variadic and len(node.inputs) > len(parameters):
-                raise ModelError(f"it has {len(node.inputs)} inputs, but takes at most {len(parameters)}")
+            if most is not None and len(node.inputs) > most:
+                raise ModelError(f"it has {len(node.inputs)} inputs, but takes at most {most}")
             return function(node, *node.inputs)
 
         for name in names:

@@ -148,11 +148,13 @@ class Table:
     def launch(self, record: Sequence[int | Held], faults: Sequence[Fault]) -> None:
         """The record stays in the frame, so each launch only copies into it those words that may have changed."""
         start, changing = len(self._first_values), list[int]()
-        for word in record:
-            register = self.register(0 if isinstance(word, Held) else word)
-            if isinstance(word, Held) and word.register in self._unchanging_registers:
+        self._first_values += [0 if isinstance(word, Held) else word for word in record]
+        for register, word in enumerate(record, start):
+            if not isinstance(word, Held):
+                continue
+            if word.register in self._unchanging_registers:
                 self._setup += (Code.MOVE, register, word.register, 0)
-            elif isinstance(word, Held):
+            else:
                 changing += (register, word.register)
         self.emit(Code.LAUNCH, start, len(self.faults), len(changing))
         self._words += changing

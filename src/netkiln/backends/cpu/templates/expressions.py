@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -45,7 +44,7 @@ _LIGHT_MAPS = (
 )
 _PASSED_TO: dict[ir.DType, tuple[type[ir.Map], ...]] = {
     ir.F32: (ir.Add, ir.Sub, ir.Mul, ir.Div, FromByte),
-    ir.I32: (ir.Add, ir.Sub, FromByte, ToByte),
+    ir.I32: (ir.Add, ir.Sub, ir.Mul, FromByte, ToByte),
 }
 """The maps whose constant operands are arguments."""
 _FRACTION_BITS = 2**23 - 1
@@ -56,7 +55,7 @@ class Evaluator(Call):
 
     def __init__(self, k: Function, arguments: list[Argument] | None = None) -> None:
         super().__init__(k, arguments)
-        self.known: ChainMap[Term, Int] = ChainMap()
+        self.known: dict[Term, Int] = {}
         """What has been computed in the enclosing blocks."""
         self.vector: Var | None = None
         self.mask: Val | None = None
@@ -75,7 +74,7 @@ class Evaluator(Call):
     @contextmanager
     def scope(self, values: dict[Any, Any] | None = None) -> Iterator[None]:
         """A block of code, in which these terms have these values."""
-        outer, self.known = self.known, self.known.new_child(values)
+        outer, self.known = self.known, self.known | (values or {})
         yield
         self.known = outer
 
@@ -175,6 +174,8 @@ class Evaluator(Call):
         bits = int(np.frombuffer(term.content, np.int32)[0])
         if isinstance(op, ir.Div) and bits & _FRACTION_BITS == 0:
             return self.value(term)  # dividing by a power of two is a multiplication
+        if isinstance(op, ir.Mul) and term.dtype == ir.I32 and abs(bits).bit_count() <= 1:
+            return self.value(term)  # and multiplying an integer by one is a shift
         if term not in self._passed_literals:
             word = self.word(bits)
             with self.k.at_entry():
