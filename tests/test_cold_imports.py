@@ -50,6 +50,7 @@ def test_a_plain_compile_imports_nothing_slow(path):
     modules = set(output_of(script, path))
     assert "netkiln.plan" in modules
     assert not UNNEEDED & modules
+    assert not {"netkiln.formats.onnx.rows.microsoft", "netkiln.backends.cpu.templates.trees.code"} & modules
     assert not any(f"netkiln.formats.{f.package}" in modules for f in formats.FORMATS if f is not formats.ONNX)
 
 

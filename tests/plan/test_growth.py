@@ -25,6 +25,12 @@ def test_kernels_that_differ_in_a_constant_index_are_one():
     assert_agrees(graph, {"n": 3})
 
 
+def test_kernels_that_differ_in_an_integer_factor_are_one():
+    graph = trace(lambda x: [x * factor for factor in (3, -61, 85, 1000)], x=(ir.I32, ("n", 11)))
+    assert len(functions_of(graph)) == 1
+    assert_agrees(graph, {"n": 3})
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_many_narrow_parts_are_one_launch(axis):
     def function(x):

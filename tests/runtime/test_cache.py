@@ -26,7 +26,7 @@ def cache(tmp_path, monkeypatch, unextended):
 def reads(monkeypatch):
     """Gains an item each time that a compile parses a model."""
     seen, read = [], Compiler.read
-    monkeypatch.setattr(Compiler, "read", lambda self, path: seen.append(path) or read(self, path))
+    monkeypatch.setattr(Compiler, "read", lambda self, path, *more: seen.append(path) or read(self, path, *more))
     return seen
 
 

@@ -37,7 +37,7 @@ def saved(tmp_path):
 def plans(monkeypatch):
     """Gains an item for each graph that is compiled."""
     seen, plan = [], Compiler.plan
-    monkeypatch.setattr(Compiler, "plan", lambda self, graph: seen.append(graph) or plan(self, graph))
+    monkeypatch.setattr(Compiler, "plan", lambda self, graph, **more: seen.append(graph) or plan(self, graph, **more))
     return seen
 
 
@@ -144,6 +144,12 @@ def test_broadcasting_takes_a_second_build_but_a_mistake_does_not(saved, plans, 
     with pytest.raises(InputError, match="sizes 4 and 2 meet"):
         model.run({"a": X, "b": X[:2]})
     assert len(plans) == 2
+
+
+def test_sizes_that_are_both_called_by_a_question_mark_take_one_build(saved, plans):
+    model = netkiln.compile(netkiln.load(saved('g (float["?", "?"] x) => (float[?, ?] y) { y = Transpose(x) }')))
+    np.testing.assert_array_equal(model.run({"x": X})["y"], X.T)
+    assert len(plans) == 1
 
 
 @pytest.mark.parametrize("read", [netkiln.load, str])
