@@ -8,6 +8,7 @@ import netkiln
 from netkiln import ir
 from netkiln.backends.cpu.llvm.scalar.tables import ByteTable
 from netkiln.backends.cpu.micro.seven_bits import DoubledQuads, SevenBitQuads, tile_for_weights
+from netkiln.backends.cpu.micro.tile import Microkernel
 from netkiln.ops.activations import HardSwish, Relu, Sigmoid, Silu
 from netkiln.ops.convolution import Conv
 from netkiln.ops.pooling import AveragePool, MaxPool
@@ -89,6 +90,30 @@ def test_channels_that_fill_no_whole_step(each_family, channels, groups, dtype):
     weights = np.random.default_rng(0).integers(-63, 64, (channels, channels // groups, 3, 3)).astype(i8)
     conv = IntegerConv((1, 2), ONES, SAME, groups)
     assert_agrees(trace(lambda x: conv(x, weights, np.array(9, dtype)), x=(dtype, (2, channels, 5, 9))))
+
+
+class SpelledOutQuads(Microkernel):
+    """The dot product that VNNI and Arm have, for any CPU."""
+
+    def multiply_add(self, left, right, total):
+        for shift in range(0, 32, 8):
+            byte = left >> shift & 255 if self.left == ir.U8 else left << 24 - shift >> 24
+            total += byte * (right << 24 - shift >> 24)
+        return total
+
+
+@pytest.mark.parametrize(
+    ("window", "dtype", "left"),
+    [((3, 3), ir.U8, ir.U8), ((5, 2), ir.U8, ir.I8), ((1, 4), ir.I8, ir.U8), ((7, 1), ir.I8, ir.I8)],
+)
+def test_a_depthwise_window_is_summed_by_dot_products(each_family, monkeypatch, window, dtype, left):
+    quads = SpelledOutQuads(left, ir.I8, 4)
+    monkeypatch.setattr("netkiln.backends.cpu.templates.product.integers.dot_product_of", lambda target: quads)
+    weights = np.random.default_rng(0).integers(-128, 128, (21, 1, *window)).astype(i8)
+    conv = IntegerConv((2, 1), ONES, SAME, 21)
+    graph = trace(lambda x: conv(x, weights, np.array(9, dtype)), x=(dtype, (2, 21, 9, 11)))
+    assert quads in [getattr(getattr(node.op.kernel, "template", None), "quads", None) for node in launches(graph)]
+    assert_agrees(graph)
 
 
 @pytest.mark.parametrize(("source", "result"), [(u8, i8), (i8, u8)])

@@ -86,12 +86,19 @@ def pair_products(left: Val, right: Val) -> Val:
     return (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
 
 
-def for_bytes(target: Target, rows: ir.DType = ir.I8) -> Microkernel:
-    """The quickest that the target has. Only some can take the rows in either type of byte."""
+def dot_product_of(target: Target) -> Microkernel | None:
+    """The one whose every lane multiplies four bytes by four more, if the target has such an instruction."""
     if target.features & {"avx512vnni", "avxvnni"} and target.lanes <= (16 if "avx512vnni" in target.features else 8):
         return VnniQuads()
+    return NeonQuads() if target.is_arm64 and target.lanes == 4 and "dotprod" in target.features else None
+
+
+def for_bytes(target: Target, rows: ir.DType = ir.I8) -> Microkernel:
+    """The quickest that the target has. Only some can take the rows in either type of byte."""
     if target.has_fast_i8mm and target.lanes == 4:
         return ByteSquares(rows)
+    if quads := dot_product_of(target):
+        return quads
     if target.is_arm64 and target.lanes == 4:
-        return NeonQuads() if "dotprod" in target.features else NeonPairs()
+        return NeonPairs()
     return ShortPairs()

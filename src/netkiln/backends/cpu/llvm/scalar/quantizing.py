@@ -58,9 +58,10 @@ def from_byte(q: Val, zero: Val, scale: Val) -> Val:
 def to_byte(steps: Val, zero: Val, dtype: DType) -> Val:
     """Narrows twice with saturation, which LLVM turns into x86's packs and Arm's narrowing moves."""
     steps, byte = steps.splat(max(steps.ty.lanes, zero.ty.lanes)), Ty("u" if dtype == ir.U8 else "i", 8)
-    on_x86 = _x86_lanes(steps) is not None
     # NaN must give the byte 0. x86 converts it to the least int32, which does so if the byte is unsigned.
-    if not (on_x86 and dtype == ir.U8):
+    if dtype == ir.U8 and is_arm64(steps):
+        steps = intrinsic("maxnum", steps, -_BEYOND_BYTES)
+    elif dtype != ir.U8 or _x86_lanes(steps) is None:
         steps = select(is_nan(steps), (-zero).to(F32), steps)
     short = _saturated(_nearest_integer(steps), -(2**15), 2**15 - 1).to(I16)
     return _saturated(intrinsic("sadd.sat", short, zero.to(I16)), *map(int, limits(dtype))).to(I8).to(byte)

@@ -21,6 +21,7 @@ from netkiln.backends.cpu.llvm.values import (
     ADDRESS,
     BIT,
     F32,
+    I32,
     I64,
     LINE,
     U8,
@@ -30,9 +31,11 @@ from netkiln.backends.cpu.llvm.values import (
     fma,
     least,
     most,
+    parts,
     quotient,
     select,
 )
+from netkiln.backends.cpu.micro.tile import Microkernel
 from netkiln.backends.cpu.templates.calls import Call, Passed
 from netkiln.backends.cpu.templates.channelwise.plan import (
     PADDING,
@@ -44,6 +47,7 @@ from netkiln.backends.cpu.templates.channelwise.plan import (
     table_piece,
     table_width,
 )
+from netkiln.backends.cpu.templates.channelwise.quads import interleaved, lines_together
 from netkiln.backends.cpu.templates.epilogue import Block, Epilogue, pass_epilogue
 from netkiln.backends.cpu.templates.rows import Walk, fill_table, first_taps, pass_axis
 from netkiln.backends.cpu.templates.settings import Combine
@@ -76,6 +80,9 @@ class _Run(NamedTuple):
     overlaps: bool
     """Whether the last vector is moved back to end with the channels, which is quicker than a mask."""
     overflows_l1: bool
+    quads: Microkernel | None
+    lines_together: int
+    """How many lines of the window one multiplication takes."""
 
     @property
     def columns(self) -> list[int]:
@@ -119,8 +126,9 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
     *outer, last = p.axes
     element, window_lines = scalar.storage_type(p.source_dtype), taps_of(outer)
     new_lines = min(outer[-1].step, outer[-1].taps)
+    together = 1 if p.quads is None else lines_together(window_lines)
     ends = p.channels < p.lanes, p.channels > p.lanes and p.channels % p.lanes != 0
-    run = _Run(p.combine, p.pixels, last.taps, last.step, last.dilation, new_lines, *ends, overflows_l1=False)
+    run = _Run(p.combine, p.pixels, last.taps, last.step, last.dilation, new_lines, *ends, False, p.quads, together)
     read_bytes = window_lines * len(run.columns) * p.channels * element.bits // 8
     # Every column is checked against the edge, padded or not, since the last run may reach past the end.
     extent, stride, before, length = map(call.word, (last.extent, last.stride, last.before, last.places or 0))
@@ -134,7 +142,7 @@ def emit_channelwise(call: Call, kernel: Scheduled, p: Channelwise) -> None:
         source=call.buffer(SOURCE, element),
         offset=call.word(p.offset),
         padding=call.buffer(PADDING, element),
-        weighs=call.word(int(p.combine == "weigh")),
+        weighs=call.word(int(p.combine == "weigh" and p.quads is None)),
         weights=call.buffer(WEIGHTS, F32),
         outer=tuple(pass_axis(call, axis) for axis in outer),
         along=Walk(extent, stride, step=call.word(last.step), before=before, length=length),
@@ -225,24 +233,39 @@ def _next_run(layer: _Layer, starts: list[Int], first_column: Int) -> _NextRun:
 def _compute_run(k: Function, run: _Run, window: _Window, channels: Span, sums: _Sums, following: _NextRun) -> None:
     lanes, element = k.target.lanes, following.start.element
     identity = ir.identity_of("max" if run.combine == "max" else "sum", ir.F32)
+    word = F32 if run.quads is None else I32
+    stacks = parts(window.lines, run.lines_together) if run.lines_together > 1 else window.lines
     with k.loop(channels.start, channels.stop, lanes) as channel:
         mask = k.first_lanes(channels.stop - channel, lanes) if run.is_masked else None
         first = least(channel, channels.stop - lanes) if run.overlaps else channel
-        totals = [k.var(k.const(identity, F32.times(lanes))) for _ in range(run.pixels)]
+        totals = [k.var(k.const(identity, word.times(lanes))) for _ in range(run.pixels)]
         _fetch_share(run, following, channel)
-        with k.loop(window.lines) as line:
-            addresses = window.table + line * run.table_width
+        with k.loop(stacks) as stack:
+            # A last stack that is short repeats the window's last line, with weights of zero.
+            top = stack * run.lines_together
+            lines = [top, *(least(top + nth, window.lines - 1) for nth in range(1, run.lines_together))]
+            tables = [window.table + line * run.table_width for line in lines]
             weights = None
             if run.combine == "weigh":
-                weights = window.weights + (channel * window.lines + line * lanes) * run.taps
+                weights = window.weights.of(word) + (channel * stacks + stack * lanes) * run.taps
             loaded: dict[int, Val] = {}
             for at, column in enumerate(run.columns):
-                place = Ptr(addresses[at].to(ADDRESS), element) + first
-                if run.overflows_l1:  # so the next vectors of channels would each wait for L2
+                places = [Ptr(addresses[at].to(ADDRESS), element) + first for addresses in tables]
+                for place in places if run.overflows_l1 else ():  # the next vectors of channels would each wait for L2
                     (place.of(U8) + LINE).prefetch(1)
-                _add_column(run, totals, column, place.load(lanes, mask).to(F32), weights, loaded)
+                x = _operand(run, [place.load(lanes, mask) for place in places])
+                _add_column(run, totals, column, x, weights, loaded)
         for pixel, total in enumerate(totals):
             (sums.start + (pixel * sums.pixel_floats + first - channels.start)).store(total.get())
+
+
+def _operand(run: _Run, lines: list[Val]) -> Val:
+    """One column of the source, as the multiplication takes it."""
+    if run.quads is None:
+        return lines[0].to(F32)
+    quads = interleaved(lines)
+    # The other type of byte has the same numbers, moved by 128. The zero point makes up for that.
+    return quads if lines[0].ty.kind == scalar.storage_type(run.quads.left).kind else quads ^ 0x80808080
 
 
 def _add_column(
@@ -255,7 +278,11 @@ def _add_column(
             continue
         if weights is not None and tap not in loaded:
             loaded[tap] = (weights + tap * x.ty.lanes).load(x.ty.lanes)
-        totals[pixel].set(combined(run.combine, totals[pixel].get(), x, loaded.get(tap)))
+        total = totals[pixel]
+        if run.quads is None:
+            total.set(combined(run.combine, total.get(), x, loaded.get(tap)))
+        else:
+            total.set(run.quads.multiply_add(x, loaded[tap], total.get()))
 
 
 def _fetch_share(run: _Run, following: _NextRun, channel: Val) -> None:

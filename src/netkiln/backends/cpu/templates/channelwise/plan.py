@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from netkiln import ir
-from netkiln.backends.cpu.micro.tile import pad_depth
+from netkiln.backends.cpu.micro.tile import Microkernel, pad_depth
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import costs
 from netkiln.backends.cpu.templates.product.plan import padding_row
@@ -54,6 +54,12 @@ class Channelwise(Template, abstract=True):
     """The length of a *run*: neighbours along the last axis that are computed at once, sharing their loads."""
     lanes: int
     source_dtype: ir.DType = ir.F32
+    quads: Microkernel | None = None
+    """The dot product that weighs bytes, as `quads.py` has it. Without one, all sums are floats."""
+
+    @property
+    def total_dtype(self) -> ir.DType:
+        return ir.F32 if self.quads is None else ir.I32
 
     @property
     def extents(self) -> tuple[Dim, ...]:
@@ -132,7 +138,14 @@ def _in_vectors(w: Value, lanes: int) -> Value:
 
 
 def channelwise(
-    combine: Combine, op: Sliding, x: Value, window: Sequence[int], fill: Value, target: Target, *weights: Value
+    combine: Combine,
+    op: Sliding,
+    x: Value,
+    window: Sequence[int],
+    fill: Value,
+    target: Target,
+    *weights: Value,
+    quads: Microkernel | None = None,
 ) -> Value | None:
     """The source and the result are channels last, and a convolution's weights are [taps, channels]."""
     if not _takes(x.shape[-1], window):
@@ -140,6 +153,6 @@ def channelwise(
     channels, lanes = int(x.shape[-1]), target.lanes
     source, (offset, strides) = strided_view(x)
     axes = window_axes(op, x.shape[:-1], strides, window)
-    template = Channelwise(combine, tuple(axes), offset, channels, _run_length(axes[-1], target), lanes, x.dtype)
+    template = Channelwise(combine, tuple(axes), offset, channels, _run_length(axes[-1], target), lanes, x.dtype, quads)
     packed = (_in_vectors(flush_weights(w), lanes) for w in weights)
     return template(source, padding_row(fill, channels), *packed).reshape(*(axis.extent for axis in axes), channels)

@@ -6,10 +6,12 @@ import math
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm.scalar.quantizing import WholeToInteger
+from netkiln.backends.cpu.micro.integers import dot_product_of
 from netkiln.backends.cpu.micro.seven_bits import tile_for_weights
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import convolution
 from netkiln.backends.cpu.templates.channelwise.plan import channelwise
+from netkiln.backends.cpu.templates.channelwise.quads import pack_quads
 from netkiln.backends.cpu.templates.product.matrices import multiply
 from netkiln.backends.cpu.templates.product.plan import Weights
 from netkiln.ir import Value, dims
@@ -48,6 +50,26 @@ def claim_matmul(
     return y if _is_zero(b_zero) else y - a.astype(ir.I32).sum(-1, keep_dims=True) * b_zero
 
 
+def _depthwise(
+    op: IntegerConv, x: Value, w: Value, x_zero: Value | None, w_zero: Value | None, target: Target
+) -> Value | None:
+    """The source and the result are channels last."""
+    channels, _, *window = map(int, w.shape)
+    fill = ir.constant(0, x.dtype) if x_zero is None else x_zero.reshape()
+    codes, offsets = _recoded(w.reshape(channels, -1).transpose(), w_zero, ir.I8)
+    quads = dot_product_of(target)
+    if quads is not None and codes.is_constant and _is_zero(offsets) and channels >= target.lanes:
+        sums = channelwise("weigh", op, x, window, fill, target, pack_quads(codes, window), quads=quads)
+        zero = _recoded(fill, fill, quads.left)[1]
+        return sums if sums is None or _is_zero(zero) else sums - zero * codes.astype(ir.I32).sum(0)
+    if math.prod(window) > _EXACT_FLOAT_TAPS:
+        return None
+    weights = (codes.astype(ir.I32) - offsets.reshape(-1)).astype(ir.F32)
+    if (sums := channelwise("weigh", op, x, window, fill, target, weights)) is None:
+        return None
+    return WholeToInteger()(sums if _is_zero(fill) else sums - fill.astype(ir.F32) * weights.sum(0))
+
+
 def claim_conv(
     op: IntegerConv, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, target: Target
 ) -> Value | None:
@@ -55,13 +77,8 @@ def claim_conv(
     if sizes is None:
         return None
     x, outputs = x.moveaxis(1, -1), sizes[0]
-    if sizes[1] == 1 and op.groups == outputs > 1 and math.prod(sizes[2:]) <= _EXACT_FLOAT_TAPS:
-        fill = ir.constant(0, x.dtype) if x_zero is None else x_zero.reshape()
-        weights = w.astype(ir.F32).reshape(outputs, -1).transpose()
-        weights = weights if w_zero is None else weights - w_zero.astype(ir.F32).reshape(-1)
-        if (sums := channelwise("weigh", op, x, sizes[2:], fill, target, weights)) is not None:
-            centred = sums if _is_zero(fill) else sums - fill.astype(ir.F32) * weights.sum(0)
-            return WholeToInteger()(centred).moveaxis(-1, 1)
+    if sizes[1] == 1 and op.groups == outputs > 1 and (y := _depthwise(op, x, w, x_zero, w_zero, target)) is not None:
+        return y.moveaxis(-1, 1)
     (w, w_zero), columns = _recoded(w, w_zero, ir.I8), outputs // op.groups
     tile = tile_for_weights(x.dtype, w, sizes[1], columns, target)
     micro = tile.micro
