@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support.compiled import launches, trace
+from support.compiled import assert_agrees, kernel_kinds, launches, trace
 
 import netkiln
 from netkiln import ir
@@ -149,3 +149,24 @@ def test_keys_outside_the_window_are_not_read(s):
     want = expected(windowed, inputs)
     inputs["past"][:, :, :200] = np.nan
     np.testing.assert_allclose(netkiln.compile(attending(windowed)).run(inputs)["y0"], want, atol=1e-5)
+
+
+@pytest.mark.usefixtures("each_family")
+def test_float16_keys_are_read_in_place_and_within_their_bounds(monkeypatch):
+    def function(q, k, v):
+        return Attention(0.3, k.shape[2] - q.shape[2])(q, k.astype(ir.F32), v.astype(ir.F32))
+
+    monkeypatch.setenv("NETKILN_GUARD", "end")
+    graph = trace(function, q=("b", 14, "s", 19), k=(ir.F16, ("b", 2, "t", 19)), v=(ir.F16, ("b", 2, "t", 43)))
+    assert kernel_kinds(graph)[:2] == ["partial_attention", "tiled_attention"]
+    assert_agrees(graph, *(dict(zip("bst", own, strict=True)) for own in [(1, 1, 1), (3, 2, 257), (2, 230, 301)]))
+
+
+def test_a_window_never_parts_a_pair_of_bfloat16_values(monkeypatch):
+    def function(q, k, v):
+        query, key = positions(q.shape[2], 0)
+        return Attention(0.3)(q, k, v, (key > query - WINDOW) & (key <= query))
+
+    monkeypatch.setattr("netkiln.backends.cpu.target.Target.has_fast_bf16", True)
+    graph = trace(function, q=(1, 6, "s", 20), k=(1, 2, "s", 20), v=(1, 2, "s", 20))
+    assert_agrees(graph, {"s": 1}, {"s": 251}, tolerance=2e-2, precision="bf16")

@@ -8,11 +8,12 @@ import numpy as np
 
 from netkiln import Error, ir
 from netkiln.errors import AssumptionError
+from netkiln.ops.attention import Attention, GatedAttention
 from netkiln.reference import evaluate
 from netkiln.rewrite import rewrite
 from netkiln.runtime.variants import optimistically
 from random_graphs.bounds import HALVES, Allowance, bind_sizes, bound_outputs
-from random_graphs.intervals import choose, hull
+from random_graphs.intervals import UndecidedError, choose, hull
 
 
 class Watcher(ir.Replay):
@@ -96,6 +97,8 @@ class Oracle:
         its roundings dropped, and the rewritten graph, with all of its own.
         """
         objection = objection_to(outputs, self.bounds())
+        if objection and "from nan to nan" in objection and self._may_skip_nan():
+            raise UndecidedError("attention may skip a masked key or value that is not finite")
         if not objection or not any(x.dtype in HALVES for _, arrays in self.steps for x in arrays):
             return objection
         for graph in (optimistically(self.graph), self.graph):  # a model's first build, and its second
@@ -104,6 +107,18 @@ class Oracle:
                 if not objection_to(outputs, bound_outputs(rewritten, self.inputs, Allowance())):
                     return objection_to(outputs, self.bounds(Allowance(fuses_halves=True)))
         return objection
+
+    def _may_skip_nan(self):
+        found = []
+
+        def watch(node, inputs, y):
+            if isinstance(node.op, Attention | GatedAttention):
+                is_masked = len(node.operands) > 3 or node.op.causal_offset is not None
+                found.append(is_masked and not all(np.isfinite(x.constant()).all() for x in inputs[1:3]))
+            return y
+
+        Watcher(watch).run(rewrite(self.graph, compiling=True), self.inputs)
+        return any(found)
 
     def objection_to_translation(self, outputs, translation, allowance=None):
         """The same for the outputs of another graph, which should mean the same but may round at other steps.

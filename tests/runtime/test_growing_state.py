@@ -75,3 +75,25 @@ def test_a_state_outgrows_its_room_many_times():
     for length in range(1, 300):
         total = model.run({"x": np.full((1, 4096), length)})["total"]
         assert (total == length * (length + 1) // 2).all()
+
+
+def test_a_cross_attention_cache_has_16_bits_too():
+    def decode(q, past_key, past_cross_key):
+        keys = ir.concat([past_key, q], 2)
+        own = Softmax((3,))(q @ (keys * 0.125).swapaxes(2, 3)) @ keys
+        y = Softmax((3,))(own @ (past_cross_key * 0.125).swapaxes(2, 3)) @ past_cross_key
+        return {"y": y, "present_key": keys}
+
+    sizes = {"q": "s", "past_key": "p", "past_cross_key": "t"}
+    graph = build.trace(decode, **{name: f"f32[1, 2, {size}, {SIZE}]" for name, size in sizes.items()})
+    model = netkiln.compile(graph, precision="int8", state="auto")
+    q, cross = (np.random.default_rng(n).standard_normal((1, 2, n, SIZE), np.float32) for n in (4, 150))
+    kept_q, kept_cross = (x.astype(np.float16).astype(np.float32) for x in (q, cross))
+    model.reset({"past_cross_key": cross})
+    for _ in range(2):
+        for at in range(4):
+            own = attention(q[:, :, at : at + 1], kept_q[:, :, : at + 1], kept_q[:, :, : at + 1])
+            got = model.run({"q": q[:, :, at : at + 1].copy()})["y"]
+            np.testing.assert_allclose(got, attention(own, kept_cross, kept_cross), atol=1e-5)
+        model.truncate(0)
+    np.testing.assert_array_equal(model.state["past_cross_key"], kept_cross, strict=True)

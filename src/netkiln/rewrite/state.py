@@ -56,7 +56,7 @@ def with_halved_inputs(graph: Graph, names: Collection[str]) -> Graph:
     """The graph with these float32 inputs given as float16."""
     with ir.Builder() as builder:
         arguments = [
-            builder.input(name, TensorType(ir.F16, type.dims())).astype(ir.F32)
+            builder.input(name, TensorType(ir.F16, tuple(type.dims()))).astype(ir.F32)
             if name in names
             else builder.input(name, type)
             for name, type in graph.declared.items()

@@ -225,8 +225,8 @@ def claim_attention(
         "keys": strided_view(k),
         "values": strided_view(v),
     }
-    masks, limits = with_limits(masks, positions, keys)
-    for role, mask in _by_role(masks, limits).items():
+    inner_masks, limits = with_limits(masks, positions, keys)
+    for role, mask in _by_role(inner_masks, limits).items():
         operands[role] = _mask_view(mask, batch, key_heads, sharing, positions, keys)
     sources, views = zip(*operands.values(), strict=True)
 
