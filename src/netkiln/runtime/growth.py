@@ -4,10 +4,12 @@ The state is the first rows of a larger array, its *storage*. The rest costs not
 """
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from netkiln.errors import InputError
 from netkiln.runtime.arrays import Array
 from netkiln.runtime.memory import Region
 
@@ -37,9 +39,10 @@ def make_room(state: dict[str, Array], names: list[str]) -> None:
     for name in names:
         part = state[name]
         if isinstance(part.base, np.ndarray) and len(part) > roomy_length(part.base):
-            moved = _new_storage(part.shape, part.dtype)[: len(part)]
-            moved[...] = part
-            state[name] = moved
+            with suppress(InputError, MemoryError):  # the run has succeeded, and the next may still fit
+                moved = _new_storage(part.shape, part.dtype)[: len(part)]
+                moved[...] = part
+                state[name] = moved
 
 
 def _new_storage(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

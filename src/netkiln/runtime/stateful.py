@@ -60,6 +60,7 @@ class StatefulModel:
             blank = {name: self._blank(name, given) for name in self._layout if name not in stored}
             outputs = self._model.run({**given, **blank, **stored, **self._held})
             stored = {name: outputs.pop(each.output) for name, each in self._layout.items()}
+            # Nothing may keep the old arrays, or the state would be held twice while it moves.
             self._stream, self._stored, self._emptied, stream = None, stored, {}, None
             make_room(stored, self._growing)
             self._stream = self._stream_after(given)
