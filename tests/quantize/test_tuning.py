@@ -202,6 +202,27 @@ def test_dims_of_one_name_may_differ(tmp_path, calibrated_on):
         assert decibels(run(graph, x), ENGINES["onnxruntime"](path, {"x": x})["y"]) > 25
 
 
+def test_layers_in_a_loop_are_balanced_and_keep_their_names():
+    sizes = np.geomspace(1, 100, 8, dtype=f32)
+
+    def network(x):
+        first = named("first", x @ (normal(0, 8, 8) * sizes))
+
+        def step(_, state):
+            return ir.Step(
+                [ir.tanh(state @ (normal(1, 8, 8) / 4) + (first * state) @ (normal(2, 8, 8) / 8 / sizes[:, None]))], []
+            )
+
+        return {"y": ir.loop(3, [ir.tanh(x)], step)[0]}
+
+    graph, x = trace(network, x="f32[n, 8]"), normal(3, 200, 8)
+    result = quantize(graph, x)
+    assert result.parameters.balance
+    assert [layer.input for layer in result.parameters.layers.values()] == ["static"] * 3
+    assert "first" in result.parameters.layers
+    assert decibels(run(result.graph, x), run(graph, x)) > 25
+
+
 def two_by_two():
     return trace(lambda x: {"layer": POINT(x, f32([[1.0, -0.3], [0.5, 0.9]])[..., None])}, x="f32[1, 2, 3]")
 

@@ -107,8 +107,8 @@ class Balancing(ir.Replay):
         return [x, weights] if bias is None else [x, weights, bias]
 
     def _with_balance(self, old: Value, new: Value) -> Value:
-        if not old.is_constant:
-            new.name = self.wiring.names[old]  # the parameters' names must not depend on the nodes that are added
+        if old.node is not None and not old.is_constant:
+            new.name = self.wiring.names[old]  # a layer's name must not depend on the nodes that are added
         if old not in self.numbers:
             return new
         gains, shifts = self.numbers[old]
@@ -116,7 +116,7 @@ class Balancing(ir.Replay):
             return self._noted(old, Balanced(new, gains, shifts), new)
         balanced = self._affine(old, new, gains, shifts)
         if balanced is not new:
-            balanced.name = f"{new.name}/balanced"
+            balanced.name = f"{self.wiring.names[old]}/balanced"
         return self._noted(old, Balanced(balanced, gains, shifts), new)
 
     def _moved(self, node: Node, inputs: Sequence[Value | None], plain: Value) -> Value:

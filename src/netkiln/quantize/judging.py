@@ -40,14 +40,14 @@ class Judge:
         return decibels(noises.sum(0).max())
 
     def reaches(self, run: Run, target: float) -> bool:
-        """Whether the SNR reaches the target with a standard error to spare, since a search picks lucky trials."""
+        """Whether the SNR reaches the target with two standard errors to spare, since a search picks lucky trials."""
         noises = []
         for at in self.order:
             noises.append(self.noise(run, at))
             if decibels(np.sum(noises, 0).max()) < target:  # often plain after the few noisiest samples
                 return False
         standard_errors = np.std(noises, 0) * math.sqrt(len(noises))
-        return decibels((np.sum(noises, 0) + standard_errors).max()) >= target
+        return decibels((np.sum(noises, 0) + 2 * standard_errors).max()) >= target
 
 
 def decibels(noise: float) -> float:

@@ -55,7 +55,8 @@ class Moves:
                 pending += [(x, before) for x in parts]
 
     def _all_slices_are_read(self, x: Value, wiring: Wiring) -> bool:
-        return all(node.outputs and node.outputs[0] in self.axes for node in wiring.readers[x])
+        slices = [node.output for node in wiring.readers[x] if isinstance(node.op, ir.Slice)]
+        return len(slices) > 1 and all(y in self.axes for y in slices)
 
     def upstream(self, values: Iterable[Value]) -> set[Value]:
         """The values, and all that they are moved from."""

@@ -15,7 +15,7 @@ from netkiln.quantize.calibration import STEPS, Settings, covering, make_room_fo
 from netkiln.quantize.gains import choose_balance
 from netkiln.quantize.layers import Layer, Wiring, find_layers
 from netkiln.quantize.moves import Moves
-from netkiln.quantize.parameters import Balance, LayerParameters, Parameters, pack_offsets
+from netkiln.quantize.parameters import Balance, LayerParameters, Parameters, TensorParameters, pack_offsets
 from netkiln.quantize.rounding import compensating_offsets, mean_error
 from netkiln.quantize.samples import Sample
 from netkiln.quantize.sketches import Channels, Patches
@@ -46,29 +46,31 @@ def tuned_parameters(
     balancing = Balancing(graph, parameters.balance)
     balanced = ir.rebuild(graph, replay=balancing) if balances else graph
 
+    tensors = dict[Value | None, TensorParameters]()
     for family in families:
         histogram = Histogram()
-        for x in family:
-            if x in channels:
-                channels[x].count_into(histogram, *balancing.numbers.get(x, ()))
-        shared = covering(*histogram.range(settings.ranges, settings.percentile, STEPS))
-        for x in family:
-            name = balancing.balanced[x].value.name if x in balancing.balanced else wiring.names[x]
-            parameters.tensors[str(name)] = shared.model_copy()
+        for source in family:
+            if source in channels:
+                channels[source].count_into(histogram, *balancing.numbers.get(source, ()))
+        tensors.update(dict.fromkeys(family, covering(*histogram.range(settings.ranges, settings.percentile, STEPS))))
 
     new_wiring = Wiring(balanced)
+    new_layers = find_layers(balanced, new_wiring)
+    new_moves = Moves(new_wiring, new_layers)
     originals = {layer.name: layer for layer in layers}
-    for layer in counted(find_layers(balanced, new_wiring), "Rounding", settings.progress):
+    for layer in counted(new_layers, "Rounding", settings.progress):
         original = originals[layer.name]
         choice = parameters.layers[layer.name] = choices[original]
         if layer.input is None:
             continue
-        tensor = parameters.tensors.get(new_wiring.names[layer.input])
-        if tensor is None:
+        if original.input in balancing.balanced and not balancing.taken_by(original):
             choice.input = "float"
         choice.scales = short(round_weights(layer, choice).scales)
-        if tensor is not None and choice.input == "static":
+        if choice.input == "static":
+            tensor = tensors[original.input]
             make_room_for_bias(layer, choice, tensor)
+            for name in sorted(new_wiring.names[x] for x in new_moves.upstream([layer.input])):
+                parameters.tensors[name] = tensor.model_copy()
         if (seen := patches.get(original)) and seen.count:
             if found := balancing.taken_by(original):
                 seen.balance(found.gains, found.shifts)
