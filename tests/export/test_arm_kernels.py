@@ -79,11 +79,12 @@ def test_integer_products_are_exact(target, emulated):
 @pytest.mark.parametrize("size", [3, 5])
 def test_depthwise_sums_of_bytes_are_exact(size, emulated):
     rng = np.random.default_rng(0)
-    w, x = random_array(rng, (14, 1, size, size), ir.I8), random_array(rng, (1, 14, 7, 13), ir.U8)
+    w, x = random_array(rng, (14, 1, size, size), ir.I8), random_array(rng, (1, 7, 13, 14), ir.U8)
     conv = IntegerConv((1, 1), (1, 1), ((0, 0), (0, 0)), 14)
-    (got,) = emulated(trace(lambda x: conv(x, w, np.uint8(7)), x=(ir.U8, x.shape)), "aarch64-dotprod")(x)
-    windows = np.lib.stride_tricks.sliding_window_view(x.astype(int) - 7, (size, size), (2, 3))
-    np.testing.assert_array_equal(got, np.einsum("nchwij,cij->nchw", windows, w[:, 0]).ravel())
+    graph = trace(lambda x: conv(x.moveaxis(-1, 1), w, np.uint8(7)).moveaxis(1, -1), x=(ir.U8, x.shape))
+    (got,) = emulated(graph, "aarch64-dotprod")(x)
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(int) - 7, (size, size), (1, 2))
+    np.testing.assert_array_equal(got, np.einsum("nhwcij,cij->nhwc", windows, w[:, 0]).ravel())
 
 
 def test_bytes_are_rounded_and_looked_up(emulated):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.compiled import assert_agrees, launches, trace
+from support.compiled import assert_agrees, kernel_kinds, launches, trace
 
 import netkiln
 from netkiln import ir
@@ -38,6 +38,10 @@ def rounded(x, scale=0.05, zero=100, dtype=u8):
 
 def stored(x, scale=0.05, zero=100):
     return real(rounded(x, scale, zero), scale, zero)
+
+
+def channels_last(conv, x, weights):
+    return conv(x.moveaxis(-1, 1), weights, np.array(9, x.dtype)).moveaxis(1, -1)
 
 
 def convolve(x, outputs, size=1, groups=1):
@@ -89,7 +93,19 @@ def test_the_weights_choose_the_microkernel(high, kind):
 def test_channels_that_fill_no_whole_step(each_family, channels, groups, dtype):
     weights = np.random.default_rng(0).integers(-63, 64, (channels, channels // groups, 3, 3)).astype(i8)
     conv = IntegerConv((1, 2), ONES, SAME, groups)
-    assert_agrees(trace(lambda x: conv(x, weights, np.array(9, dtype)), x=(dtype, (2, channels, 5, 9))))
+    assert_agrees(trace(lambda x: channels_last(conv, x, weights), x=(dtype, (2, 5, 9, channels))))
+
+
+@pytest.mark.parametrize(
+    ("channels", "outputs", "stride", "is_last"), [(8, 1, 1, True), (3, 2, 2, True), (3, 2, 2, False), (2, 3, 1, False)]
+)
+def test_few_channels_of_bytes_run_along_the_pixels(each_family, channels, outputs, stride, is_last):
+    weights = np.random.default_rng(0).integers(0, 256, (outputs, channels, 3, 3)).astype(u8)
+    conv, zeros = IntegerConv((stride, stride), ONES, SAME), np.arange(outputs, dtype=u8)
+    shape = (2, 21, 75, channels) if is_last else (2, channels, 21, 75)
+    graph = trace(lambda x: conv(x.moveaxis(-1, 1) if is_last else x, weights, i8(-9), zeros), x=(ir.I8, shape))
+    assert kernel_kinds(graph) == ["pixelwise"]
+    assert_agrees(graph)
 
 
 class SpelledOutQuads(Microkernel):
@@ -111,7 +127,7 @@ def test_a_depthwise_window_is_summed_by_dot_products(each_family, monkeypatch, 
     monkeypatch.setattr("netkiln.backends.cpu.templates.product.integers.dot_product_of", lambda target: quads)
     weights = np.random.default_rng(0).integers(-128, 128, (21, 1, *window)).astype(i8)
     conv = IntegerConv((2, 1), ONES, SAME, 21)
-    graph = trace(lambda x: conv(x, weights, np.array(9, dtype)), x=(dtype, (2, 21, 9, 11)))
+    graph = trace(lambda x: channels_last(conv, x, weights), x=(dtype, (2, 9, 11, 21)))
     assert quads in [getattr(getattr(node.op.kernel, "template", None), "quads", None) for node in launches(graph)]
     assert_agrees(graph)
 

@@ -127,7 +127,8 @@ class Network(random.Random):
         return self._coded(shape, scale, self.choice([ir.I8, ir.U8, I4]), axis)
 
     def _coded(self, shape, scale, dtype, axis, block=0):
-        least, most = ir.dtypes.limits(dtype)
+        has_seven_bits = dtype == ir.I8 and shape[0] % 8 == 0
+        least, most = (-64, 63) if has_seven_bits else ir.dtypes.limits(dtype)
         sizes = () if axis is None else ir.with_size(shape, axis, -(-shape[axis] // block)) if block else (shape[axis],)
         steps = ir.constant(self.arrays.uniform(3, 4, sizes) * scale / (most - least), ir.F32)
         middle = (least + most + 1) // 2

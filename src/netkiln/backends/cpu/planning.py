@@ -103,7 +103,7 @@ def _claim(node: Node, settings: Settings, wish: Layout | None) -> Value | Seque
         case IntegerMatMul():
             return integers.claim_matmul(operands[0], operands[1], *node.inputs[2:], target=target)
         case IntegerConv() as op:
-            return integers.claim_conv(op, operands[0], operands[1], *node.inputs[2:], target=target)
+            return integers.claim_conv(op, operands[0], operands[1], *node.inputs[2:], target=target, wish=wish)
         case BlockMatMul() as op:
             return claim_blocks(op, *operands, settings=settings)
         case ExpertMatMul() as op:

@@ -125,7 +125,7 @@ class _Layer:
         op, left, tile = self.op, self.micro.left, self.micro.best_tile(self.target, self.columns)
         taps, depth = math.prod(self.window), self.depth
         copying = 0.0
-        if _runs_along_rows(op, self.depth, self.window):
+        if runs_along_rows(op, self.depth, self.window):
             depth = self.window[-1] * (1 if layout_of(self.x) == "first" else self.depth)
             taps = taps * self.depth // depth
             # It reads either layout, but only without padding.
@@ -176,7 +176,7 @@ class _Layer:
         return _Choice(template.cost, lambda: apply_pixelwise(template, x, op.infer(x, self.w).shape, self.w))
 
 
-def _runs_along_rows(op: Conv | IntegerConv, depth: int, window: Sequence[int]) -> bool:
+def runs_along_rows(op: Conv | IntegerConv, depth: int, window: Sequence[int]) -> bool:
     return depth <= _FEW_CHANNELS and op.groups == op.dilations[-1] == 1 < window[-1]
 
 
@@ -188,7 +188,7 @@ def _by_group(w: Value, groups: int) -> Value:
 def convolve(op: Conv | IntegerConv, x: Value, w: Value, fill: Value, tile: Tile, target: Target) -> Value:
     """A direct convolution of a channels-last source that is padded with `fill`; the result is channels last too."""
     _, depth, *window = map(int, w.shape)
-    if _runs_along_rows(op, depth, window):
+    if runs_along_rows(op, depth, window):
         return _convolve_along_rows(op, x, w.astype(tile.micro.right), fill, tile, target)
     if tile.micro.total == ir.I32 and depth > tile.micro.group and depth % tile.micro.group:
         return _convolve_with(op, x, _in_two_parts(_by_group(w, op.groups), tile), window, fill, target)

@@ -39,7 +39,9 @@ class Wishing(ir.Replay):
         return super().emit(node, inputs)
 
 
-def layout_changes(op: Convolution | Pool, x: Value, outputs: int, wish: Layout | None, target: Target) -> float:
+def layout_changes(
+    op: Convolution | IntegerConv | Pool, x: Value, outputs: int, wish: Layout | None, target: Target
+) -> float:
     """What it costs, for each output pixel, to bring x to a channels-last template and its result to the readers."""
     has_one_order = x.shape[CHANNELS] == 1 or layout_of(x) == "last"
     inputs = 0 if has_one_order else costs.assumed(x.shape[CHANNELS]) * math.prod(op.strides)

@@ -20,6 +20,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from netkiln import ir
+from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.denormals import flushing_denormals
 from netkiln.backends.cpu.llvm.emit import Function, Variable
 from netkiln.backends.cpu.llvm.sharing import subroutine
@@ -144,7 +145,7 @@ def emit_pixelwise(call: Call, kernel: Scheduled, p: Pixelwise) -> None:
     layer = _Layer(
         channels_last=word(int(p.channels_last)),
         outer_shares=word(_ENDLESS if p.channels_last or p.reads_channels_last else p.output_shares),
-        source=call.buffer(SOURCE, F32),
+        source=call.buffer(SOURCE, scalar.storage_type(p.source_dtype)),
         offset=word(p.offset),
         sample_stride=word(batch.stride),
         channel_stride=word(p.channel_stride),

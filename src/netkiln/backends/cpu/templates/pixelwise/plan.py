@@ -101,6 +101,8 @@ class Pixelwise(Template, abstract=True):
     share: Share
     band: int
     """How many floats of a plane a band may fill."""
+    source_dtype: ir.DType = ir.F32
+    """Bytes become floats as they are copied into the planes."""
 
     @property
     def extents(self) -> tuple[Dim, ...]:
@@ -332,7 +334,7 @@ def plan_pixelwise(
         band = min(band, _SUMS_FLOATS // (together * at_once))
     share, band = Share(together, at_once, slab), max(band, least_band)
     sizes = groups, depth, outputs, channels_last, target.lanes, tile, share, band
-    template = Pixelwise(combine, axes, offset, channel_stride, fill, *sizes)
+    template = Pixelwise(combine, axes, offset, channel_stride, fill, *sizes, x.dtype)
     return template if template.stage_floats + template.sums_floats <= _LARGEST_STAGE else None
 
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from netkiln.backends.cpu.llvm.emit import Function
 from netkiln.backends.cpu.llvm.sharing import subroutine
-from netkiln.backends.cpu.llvm.values import Int, Ptr, Val, least, load_transposed, spaced
+from netkiln.backends.cpu.llvm.values import F32, Int, Ptr, Val, least, load_transposed, spaced
 
 
 class Source(NamedTuple):
-    """The part of a band that lies inside the image. Strides count floats."""
+    """The part of a band that lies inside the image. Strides count its elements, which are floats or bytes."""
 
     start: Ptr
     channel_stride: Int
@@ -90,12 +90,12 @@ def _copy_row(k: Function, row: Ptr, source: Source, destination: Ptr) -> None:
         if has_vectors and isinstance(distance, int):
             with k.loop(0, count, lanes) as step:
                 at = least(step, count - lanes)  # the last vector overlaps the one before
-                (destination + at).store(spaced(row + at * distance, distance, lanes))
+                (destination + at).store(spaced(row + at * distance, distance, lanes).to(F32))
         elif isinstance(distance, int) and distance == 1:
-            destination.store(row.load(lanes, k.first_lanes(count, lanes)))
+            destination.store(row.load(lanes, k.first_lanes(count, lanes)).to(F32))
         else:
             with k.loop(count) as at:
-                destination[at] = row[at * distance]
+                destination[at] = row[at * distance].to(F32)
 
 
 def transpose(k: Function, source: Ptr, stride: Int, rows: Int, columns: Int, destination: Ptr, apart: Int) -> None:
@@ -109,7 +109,7 @@ def transpose(k: Function, source: Ptr, stride: Int, rows: Int, columns: Int, de
 
     def square(places: list[Ptr], first_row: Val, column: Int, width: int) -> None:
         for at, vector in enumerate(load_transposed([place + column for place in places], width)):
-            (destination + ((column + at) * apart + first_row)).store(vector)
+            (destination + ((column + at) * apart + first_row)).store(vector.to(F32))
 
     with k.loop(0, rows, lanes) as first_row:
         places = [source + least(first_row + row, rows - 1) * stride for row in range(lanes)]

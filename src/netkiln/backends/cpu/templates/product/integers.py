@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm.scalar.quantizing import WholeToInteger
+from netkiln.backends.cpu.micro.floats import FLOATS
 from netkiln.backends.cpu.micro.integers import dot_product_of
 from netkiln.backends.cpu.micro.seven_bits import tile_for_weights
 from netkiln.backends.cpu.target import Target
-from netkiln.backends.cpu.templates import convolution
-from netkiln.backends.cpu.templates.channelwise.plan import channelwise
+from netkiln.backends.cpu.templates import convolution, costs
+from netkiln.backends.cpu.templates.channelwise.plan import channelwise, channelwise_cost
 from netkiln.backends.cpu.templates.channelwise.quads import pack_quads
+from netkiln.backends.cpu.templates.pixelwise.plan import apply_pixelwise, plan_pixelwise
 from netkiln.backends.cpu.templates.product.matrices import multiply
 from netkiln.backends.cpu.templates.product.plan import Weights
+from netkiln.backends.cpu.templates.wishes import layout_changes
 from netkiln.ir import Value, dims
-from netkiln.ops.quantization import IntegerConv
+from netkiln.ops.convolution import window_counts
+from netkiln.ops.quantization import IntegerConv, spread
+from netkiln.plan.layout import Layout, layout_of
 from netkiln.plan.windows import weight_sizes
 
 _EXACT_FLOAT_TAPS = 2**24 // 255**2
-"""A depthwise window of bytes with no more taps than this has sums that float32 holds exactly."""
+"""Float32 holds a sum of so many products of bytes exactly."""
+_PADDED_PIXEL_TICKS = 12
+_WIDENING = 1.25
+"""How much longer the pixelwise template takes when it must widen its source."""
 
 
 def _recoded(q: Value, zero: Value | None, dtype: ir.DType) -> tuple[Value, Value]:
@@ -40,7 +49,7 @@ def claim_matmul(
     if b.rank < 2 or a.rank < 2 or (b.rank > 2 and a.shape[:-2] != b.shape[:-2]):
         return None
     b, b_zero = _recoded(b, b_zero, ir.I8)
-    tile = tile_for_weights(a.dtype, b, *b.shape[-2:], target)
+    tile = tile_for_weights(a.dtype, b, b.shape[-2], b.shape[-1], target)
     a, a_zero = _recoded(a, a_zero, tile.micro.left)
     panels = Weights.of(b.reshape(dims.product(b.shape[:-2]), 1, *b.shape[-2:]), tile)
     y = multiply(a, panels, b.rank - 2, target).reshape(*a.shape[:-1], b.shape[-1])
@@ -70,12 +79,53 @@ def _depthwise(
     return WholeToInteger()(sums if _is_zero(fill) else sums - fill.astype(ir.F32) * weights.sum(0))
 
 
+def _cost_across_channels(op: IntegerConv, sizes: Sequence[int], target: Target) -> float:
+    """For one pixel, as `costs` has it."""
+    outputs, depth, *window = sizes
+    if depth == 1 and op.groups == outputs > 1:
+        return channelwise_cost(outputs, window, target)
+    taps, copying = math.prod(window), 0.0
+    if convolution.runs_along_rows(op, depth, window):  # on a padded copy, with four bytes to a pixel
+        taps, depth, copying = taps // window[-1], 4 * window[-1], _PADDED_PIXEL_TICKS * math.prod(op.strides)
+    # As a float product that is so much shallower as bytes are quicker.
+    steps, columns = math.ceil(depth / (4 if dot_product_of(target) else 2)), outputs // op.groups
+    return costs.product(FLOATS.best_tile(target, columns), op.groups, taps, steps, columns) + copying
+
+
+def _along_pixels(
+    op: IntegerConv, x: Value, w: Value, x_zero: Value | None, w_zero: Value | None, target: Target, wish: Layout | None
+) -> Value | None:
+    """With few channels, floats along the pixels may beat bytes across the channels. Short sums are exact in them."""
+    outputs, depth, *window = sizes = list(map(int, w.shape))
+    fill = 0 if x_zero is None else ir.scalar_of(x_zero)
+    if fill is None or depth * math.prod(window) > _EXACT_FLOAT_TAPS:
+        return None
+    channels, channels_last = (op.groups, depth, outputs // op.groups), (wish or layout_of(x)) == "last"
+    template = plan_pixelwise("weigh", op, x, window, channels, channels_last, target, float(fill))
+    across = _cost_across_channels(op, sizes, target) + layout_changes(op, x, outputs, wish, target)
+    if template is None or _WIDENING * template.cost >= across:
+        return None
+    weights = w.astype(ir.F32) if w_zero is None else w.astype(ir.F32) - spread(w_zero, w, 0).astype(ir.F32)
+    shape = (x.shape[0], outputs, *window_counts(x, tuple(window), op.strides, op.dilations, op.pads))
+    sums = apply_pixelwise(template, x, shape, weights)
+    return WholeToInteger()(sums - spread(fill * weights.reshape(outputs, -1).sum(1), sums, 1) if fill else sums)
+
+
 def claim_conv(
-    op: IntegerConv, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, target: Target
+    op: IntegerConv,
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    *,
+    target: Target,
+    wish: Layout | None,
 ) -> Value | None:
     sizes = weight_sizes(w)
     if sizes is None:
         return None
+    if (y := _along_pixels(op, x, w, x_zero, w_zero, target, wish)) is not None:
+        return y
     x, outputs = x.moveaxis(1, -1), sizes[0]
     if sizes[1] == 1 and op.groups == outputs > 1 and (y := _depthwise(op, x, w, x_zero, w_zero, target)) is not None:
         return y.moveaxis(-1, 1)
