@@ -7,6 +7,8 @@ from support.compiled import assert_agrees, kernel_kinds, planned, trace
 from netkiln import ir
 from netkiln.backends.cpu.kernels import Kernels
 from netkiln.backends.cpu.llvm.machine import host_target
+from netkiln.backends.cpu.planning import plan
+from netkiln.backends.cpu.previews import WORTH_PREVIEWS
 from netkiln.ops.convolution import Conv
 from netkiln.plan.launch import single_launches
 
@@ -82,3 +84,17 @@ def test_pixelwise_layers_share_one_function():
     assert kernel_kinds(graph) == ["pixelwise"] * 3
     assert len(functions_of(graph)) == 1
     assert_agrees(graph, {"n": 1}, {"n": 3})
+
+
+def test_a_preview_has_the_function_of_the_real_product():
+    rng = np.random.default_rng(0)
+
+    def function(x):
+        for _ in range(WORTH_PREVIEWS // 3 + 1):
+            x = ir.tanh(x @ (rng.standard_normal((24, 24), ir.F32) / 5))
+        return x
+
+    graph, kernels, told = trace(function, x=("n", 24)), Kernels(host_target()), []
+    launched = [node.op.kernel for node in single_launches(plan(graph, host_target(), on_kernel=told.append))]
+    assert told[0] not in launched
+    assert kernels.routine(told[0]).function == kernels.routine(launched[0]).function

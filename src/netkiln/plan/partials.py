@@ -28,6 +28,8 @@ _ENOUGH_ROWS = 4
 def with_partial_reductions(kernel: Loops, new_buffer: NewBuffer) -> list[Loops]:
     """Kernels that, run in turn, do the work of this one."""
     before, store = list[Loops](), kernel.store
+    if not any(isinstance(term, Reduced) for term in store.walk()):
+        return [kernel]
     tried = set[Reduced]()
     while term := next((x for x in _reductions(store.value) if x not in tried), None):
         tried.add(term)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm.scalar.quantizing import ToByte
+from netkiln.backends.cpu.previews import WORTH_PREVIEWS, Previews
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import quantizing
 from netkiln.backends.cpu.templates.attention.plan import claim_attention
@@ -61,8 +62,11 @@ def plan(
     settings, graph = Settings(target, precision), with_layers_paired(graph)
     wishing = Wishing(layouts=wished_layouts(graph, target.lanes))
     products = block_products(graph)
+    previews = Previews(on_kernel) if on_kernel and len(graph.nodes) >= WORTH_PREVIEWS else None
 
     def claim(node: Node) -> Value | Sequence[Value] | None:
+        if previews is not None:
+            previews.note(node)
         if isinstance(node.op, ir.Gather):
             return claim_tied(node.op, node.operands[0], node.operands[1], products, settings)
         return _claim(node, settings, wishing.current)
