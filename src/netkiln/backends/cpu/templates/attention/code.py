@@ -38,14 +38,12 @@ def emit_partial_attention(e: Evaluator, kernel: Scheduled, p: PartialAttention)
 
 def emit_attention(e: Evaluator, kernel: Scheduled, p: TiledAttention) -> None:
     k, (begin, end), bundles = e.k, e.rows, e.dim(p.bundles)
-    overflows_l2 = k.int(e.dim(p.keys)) * (4 * (p.head_size + p.value_size)) > k.target.l2_bytes // 2
     with flushing_denormals(k), k.loop(begin, end) as row:
         batch, number, turn = digits(row, [0, e.dim(p.key_heads), bundles])
         head = Head(e, p, batch, number)
         for is_few in k.either(e.dim(p.is_few) == 1):
             if not is_few:
-                is_cold = overflows_l2 | (row == begin) | (k.int(turn) == 0)
-                Bundle(head, p, _bundle_at(e, turn, bundles)).run(is_cold)
+                Bundle(head, p, _bundle_at(e, turn, bundles)).run()
             elif p.has_partials:
                 _join_all(head, p)
             else:

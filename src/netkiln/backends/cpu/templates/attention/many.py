@@ -1,7 +1,7 @@
 """Attention for many queries. Scratch holds transposed blocks, one query to a lane.
 
 bundle    some tiles of one key head
-block     some keys and their values, which stay in cache while the tiles take turns
+block     some keys and their values, copied to scratch, where they stay while the tiles take turns
 tile      as many queries as the microkernel has columns; their scores for the block stay in L1
 """
 
@@ -20,11 +20,9 @@ from netkiln.backends.cpu.llvm.values import (
     ADDRESS,
     F32,
     I64,
-    U8,
     U32,
     Int,
     Ptr,
-    Truth,
     Val,
     fma,
     least,
@@ -35,13 +33,15 @@ from netkiln.backends.cpu.llvm.values import (
     transposed,
 )
 from netkiln.backends.cpu.micro.floats import FLOATS, bf16_pairs
-from netkiln.backends.cpu.micro.multiply import Panels, Rows, Sums, multiply_tile
 from netkiln.backends.cpu.micro.tile import MAX_ROWS
 from netkiln.backends.cpu.templates.attention.head import Head, Matrix, QueryRows, prefetch
 from netkiln.backends.cpu.templates.attention.masking import LanesOfQueries
-from netkiln.backends.cpu.templates.attention.plan import TiledAttention, padded
+from netkiln.backends.cpu.templates.attention.plan import TiledAttention, copied_stride, padded
+from netkiln.backends.cpu.templates.attention.products import Form, multiply_block
 from netkiln.backends.cpu.templates.softmax.code import greater
 from netkiln.ir import dims
+
+_ROWS_AHEAD = 16
 
 
 @subroutine
@@ -76,7 +76,7 @@ class Bundle:
         self.first_tile = number * bundled
         self.tile_count = least(head.e.dim(p.tiles) - self.first_tile, bundled)
         self.scores = head.e.scratch.of(F32)
-        self.tile_scratch = Matrix(self.scores + p.key_block * p.width, p.tile_floats)
+        self.tile_scratch = Matrix(self.scores + (p.key_block + MAX_ROWS) * p.width, p.tile_floats)
         self.needed = Matrix(self.k.stack(I64, 2 * dims.high(p.bundled)), 2)
         """For each tile, the start and the stop of the keys that it needs."""
 
@@ -89,8 +89,7 @@ class Bundle:
         for vectors in k.switch(k.int(needed), sorted({math.ceil(width / lanes) for width in widths})):
             yield _Tile(self.head, p, first, vectors, self.scores, self.tile_scratch.row(member))
 
-    def run(self, is_cold: Truth) -> None:
-        """`is_cold` says that the keys and values may not be in cache."""
+    def run(self) -> None:
         k, p = self.k, self.p
         start, stop = k.var(self.head.key_count), k.var(0)
         with k.loop(self.tile_count) as member:
@@ -108,26 +107,30 @@ class Bundle:
                 keys = Span(most(first, needed[0]), least(first + p.key_block, needed[1]))
                 with k.when(k.int(keys.size) > 0):
                     for tile in self._tile(member):
-                        tile.attend(block, keys, (member == 0) & is_cold if p.key_dtype == ir.F32 else False)
+                        tile.attend(block, keys)
 
         with k.loop(self.tile_count) as member:
             for tile in self._tile(member):
                 tile.finish()
 
     def _block(self, span: Span) -> _Block:
-        """Float32 is read in place. The microkernel loads one element at a time, so float16 is widened first."""
-        k, p, head = self.k, self.p, self.head
-        if p.key_dtype == ir.F32:
-            return _Block(0, head.keys(), head.values())
-        keys = Matrix(self.tile_scratch.row(dims.high(p.bundled)), padded(p.head_size))
-        values = Matrix(keys.row(p.key_block), padded(p.value_size))
-        for source, widened, size in ((head.keys(), keys, p.head_size), (head.values(), values, p.value_size)):
-            with k.loop(span.size) as key:
-                row = source.row(span.start + key)
-                prefetch(row + p.key_block * source.stride, size)
-                for at in range(0, size, k.target.lanes):
-                    (widened.row(key) + at).store(head.load(row, size, at))
+        """Copies some keys and their values to scratch, as float32.
+
+        Where they lie, their stride is often a multiple of a large power of two, and L1 could hold few of them.
+        """
+        p, head, group = self.p, self.head, 2 if self.p.in_pairs else 1
+        keys = Matrix(self.tile_scratch.row(dims.high(p.bundled)), copied_stride(p.head_size))
+        values = Matrix(keys.row(p.key_block + MAX_ROWS), copied_stride(p.value_size))
+        self._copy(head.keys().from_row(span.start), keys, span.size, p.head_size // group)
+        value_rows = quotient(span.size + group - 1, group)
+        self._copy(head.values().from_row(quotient(span.start, group)), values, value_rows, p.value_size)
         return _Block(span.start, keys, values)
+
+    def _copy(self, source: Matrix, destination: Matrix, rows: Int, size: int) -> None:
+        with self.k.loop(rows) as row:
+            prefetch(source.row(row + _ROWS_AHEAD), size)
+            for at in range(0, size, self.k.target.lanes):
+                (destination.row(row) + at).store(self.head.load(source.row(row), size, at))
 
 
 class _Tile:
@@ -137,7 +140,7 @@ class _Tile:
         self.head, self.k, self.p, self.first, self.scores = head, head.k, p, first, scores
         self.shape = (bf16_pairs() if p.in_pairs else FLOATS).tile(head.k.target, vectors)
         self.width, self.group = self.shape.columns, self.shape.micro.group
-        self.table = head.k.stack(I64, max(self.width, MAX_ROWS))
+        self.table = head.k.stack(I64, self.width)
         self.queries = scratch
         self.results = self.queries + padded(p.head_size) * p.width
         self.peaks = self.results + padded(p.value_size) * p.width
@@ -168,19 +171,16 @@ class _Tile:
         needed = LanesOfQueries(self.head, self.first, self.width).needed_keys()
         return Span(needed.start & -self.group, needed.stop)  # a pair of values is never parted
 
-    def attend(self, block: _Block, span: Span, is_cold: Truth) -> None:
-        k, p, group, height = self.k, self.p, self.group, self.shape.rows
-        keys = block.keys.from_row(span.start - block.first)
-        values = block.values.from_row(quotient(span.start - block.first, group))
-        with k.loop(0, span.size, height) as key:
-            with k.when(is_cold), k.loop(key, key + height) as later:
-                prefetch(keys.row(later + 2 * height), p.head_size // group)
-                prefetch(values.row(quotient(later, group)), p.value_size)
-            self._multiply(keys.start, key, span.size, (keys.stride, 1), p.head_size, self.queries, self.scores)
+    def attend(self, block: _Block, span: Span) -> None:
+        k, p, group = self.k, self.p, self.group
+        keys = block.keys.row(span.start - block.first)
+        values = block.values.row(quotient(span.start - block.first, group))
+        scoring = Form(self.shape, copied_stride(p.head_size), 1, None, p.head_size // group, resumes=False)
+        multiply_block(k, scoring, keys, self.queries, self.scores, span.size)
         self._soften(span)
         self._pair_up(self.scores, span.size)
-        with k.loop(0, p.value_size, height) as row:
-            self._multiply(values.start, row, p.value_size, (1, values.stride), span.size, self.scores, self.results)
+        weighing = Form(self.shape, 1, copied_stride(p.value_size), p.value_size, None, resumes=True)
+        multiply_block(k, weighing, values, self.scores, self.results, quotient(span.size + group - 1, group))
 
     def _pair_up(self, block: Ptr, rows: Int) -> None:
         """Makes a block of floats the microkernel's right operand, where it lies."""
@@ -190,17 +190,6 @@ class _Tile:
             first, second = ((block + least(2 * step + nth, rows - 1) * self.width).load(self.width) for nth in (0, 1))
             low, high = (scalar.apply_map(ir.Cast(ir.BF16), [ir.F32], [x]).bits_as(U32) for x in (first, second))
             (block + step * self.width).of(U32).store(low >> 16 | select(2 * step + 1 < rows, high, 0))
-
-    def _multiply(
-        self, left: Ptr, row: Val, rows: Int, strides: tuple[Int, Int], depth: Int, right: Ptr, sums: Ptr
-    ) -> None:
-        """Some rows of left[rows, depth] times right[depth, width]. The results gain it; the scores become it."""
-        numbers = least(self.k.vector(range(MAX_ROWS), I64) + row, rows - 1)  # a spare row repeats the last
-        self.table.store((left + numbers * strides[0]).address.to(I64))
-        steps = quotient(depth + self.group - 1, self.group)
-        own_rows = Rows(least(rows - row, self.shape.rows), self.table, 1, steps, step_bytes=strides[1] * 4)
-        own_sums = Sums(sums + row * self.width, self.width, resumes=sums is self.results)
-        multiply_tile(self.k, self.shape, own_rows, Panels(right.of(U8)), own_sums)
 
     def _soften(self, keys: Span) -> None:
         """Turns a block of scores into weights, and rescales what earlier blocks gave."""

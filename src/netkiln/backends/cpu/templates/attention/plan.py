@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from netkiln import ir
-from netkiln.backends.cpu.micro.tile import widest
+from netkiln.backends.cpu.micro.tile import MAX_ROWS, widest
 from netkiln.backends.cpu.templates.settings import Settings
 from netkiln.ir import Dim, Value, dims
 from netkiln.ops.attention import Attention
+from netkiln.plan.launch import THREADS
 from netkiln.plan.masks.limits import Limits, with_limits
 from netkiln.plan.regions import Cut, Need, Work
 from netkiln.plan.template import Template
@@ -25,9 +26,10 @@ MOST_TOGETHER = 6
 _MAX_HEAD_SIZE = 1024
 _QUERIES_WORTH_ROUNDING = 32
 _MOST_FEW_QUERIES = 16
-_MOST_BUNDLED = 8
-_BUNDLES_WANTED = 48
-"""Tiles are bundled only while so many bundles are left for the threads."""
+_MOST_BUNDLED_QUERIES = 256
+_OVERRUN_BYTES = 16 << 10
+"""The CPU fetches ahead past the last value, and must not take lines that the next thread is writing."""
+_EVEN_BUNDLES_FOR_A_THREAD, _UNEVEN_BUNDLES_FOR_A_THREAD = 6, 24
 
 Role = Literal["queries", "keys", "values", "mask", "gate", "first", "stop", "before", "after"]
 """What an input is. The last four are those of `Limits`."""
@@ -156,9 +158,16 @@ class TiledAttention(AttentionTemplate, abstract=True):
 
     @property
     def bundled(self) -> Dim:
-        """The tiles in a *bundle*. They take turns at each block of keys, which is then fetched and widened once."""
-        all_tiles = self.batch * self.key_heads * self.tiles
-        return dims.maximum(dims.minimum(all_tiles // _BUNDLES_WANTED, _MOST_BUNDLED), 1)
+        """The tiles in a *bundle*. They take turns at each block of keys, which is then fetched and copied once.
+
+        Bundles are as large as leaves the threads enough to share. No sum depends on them.
+        """
+        is_even = self.causal_offset is None and not {"first", "stop"} & set(self.roles)
+        wanted = THREADS * (_EVEN_BUNDLES_FOR_A_THREAD if is_even else _UNEVEN_BUNDLES_FOR_A_THREAD)
+        most = _MOST_BUNDLED_QUERIES // self.width
+        limit = dims.maximum(dims.minimum(self.batch * self.key_heads * self.tiles // wanted, most), 1)
+        equal = dims.ceildiv(self.tiles, dims.ceildiv(self.tiles, limit))
+        return dims.maximum(dims.minimum(equal, most), 1)
 
     @property
     def bundles(self) -> Dim:
@@ -187,9 +196,9 @@ class TiledAttention(AttentionTemplate, abstract=True):
 
     @property
     def scratch_bytes(self) -> int:
-        widened = 0 if self.key_dtype == ir.F32 else padded(self.head_size) + padded(self.value_size)
-        many = self.key_block * (self.width + widened) + dims.high(self.bundled) * self.tile_floats
-        return max(4 * many, self._scratch_of_few)
+        for_each_key = self.width + copied_stride(self.head_size) + copied_stride(self.value_size)
+        many = (self.key_block + MAX_ROWS) * for_each_key + dims.high(self.bundled) * self.tile_floats
+        return max(4 * many + _OVERRUN_BYTES, self._scratch_of_few)
 
     @property
     def flops(self) -> Dim:
@@ -199,6 +208,11 @@ class TiledAttention(AttentionTemplate, abstract=True):
 def padded(size: int) -> int:
     """Rounded up to whole vectors."""
     return size + -size % MOST_LANES
+
+
+def copied_stride(size: int) -> int:
+    """For keys or values in scratch: an odd number of lines, so that the rows meet every set of L1."""
+    return padded(size) | MOST_LANES
 
 
 def claim_attention(
