@@ -150,7 +150,7 @@ class TiledAttention(AttentionTemplate, abstract=True):
     @property
     def key_block(self) -> int:
         """The keys that a tile meets at a time. Their scores must stay in L1."""
-        return 192 if self.width <= 16 else 96
+        return min(192 if self.width <= 16 else 96, padded(dims.high(self.keys)))
 
     @property
     def tiles(self) -> Dim:
@@ -164,7 +164,7 @@ class TiledAttention(AttentionTemplate, abstract=True):
         """
         is_even = self.causal_offset is None and not {"first", "stop"} & set(self.roles)
         wanted = THREADS * (_EVEN_BUNDLES_FOR_A_THREAD if is_even else _UNEVEN_BUNDLES_FOR_A_THREAD)
-        most = _MOST_BUNDLED_QUERIES // self.width
+        most = min(_MOST_BUNDLED_QUERIES // self.width, dims.high(self.tiles))
         limit = dims.maximum(dims.minimum(self.batch * self.key_heads * self.tiles // wanted, most), 1)
         equal = dims.ceildiv(self.tiles, dims.ceildiv(self.tiles, limit))
         return dims.maximum(dims.minimum(equal, most), 1)
@@ -198,7 +198,7 @@ class TiledAttention(AttentionTemplate, abstract=True):
     def scratch_bytes(self) -> int:
         for_each_key = self.width + copied_stride(self.head_size) + copied_stride(self.value_size)
         many = (self.key_block + MAX_ROWS) * for_each_key + dims.high(self.bundled) * self.tile_floats
-        return max(4 * many + _OVERRUN_BYTES, self._scratch_of_few)
+        return max(4 * many + min(many, _OVERRUN_BYTES), self._scratch_of_few)
 
     @property
     def flops(self) -> Dim:
