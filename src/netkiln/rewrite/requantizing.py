@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from netkiln import ir
-from netkiln.ir import F32, F64, INTEGERS, Array, Node, Value
+from netkiln.ir import F32, INTEGERS, Value
 from netkiln.ir.dtypes import bit_width, limits
-from netkiln.ops.activations import Clip, LeakyRelu, PRelu, Relu
+from netkiln.ops.activations import Relu
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.pooling import AveragePool, MaxPool, SumPool
 from netkiln.ops.quantization import Dequantize, IntegerConv, IntegerMatMul, Quantize, spread
@@ -17,11 +15,14 @@ from netkiln.ops.resize import Resize
 from netkiln.rewrite.engine import readers, rule
 from netkiln.rewrite.patterns import maker
 from netkiln.rewrite.quantized import Integers, integers_of, positive_scale
+from netkiln.rewrite.rescaling import are_plain_scales, rescaled, rescaled_dequantize
 
 _LONGEST_RUN = 16
 """Of elementwise nodes between a product and its Quantize."""
-_LONGEST_ROUNDED_RUN = 6
-_MOST_SUMMED_TAPS = 256
+_LONGEST_ROUNDED_RUN = 12
+"""The same, where the product's result is quantised on the way, as before a residual sum."""
+_FEWEST_SUMMED_CHANNELS = 8
+_LONGEST_SUMMED_SIDE = 16
 _PRODUCTS = (IntegerConv, IntegerMatMul, Conv, ConvTranspose, ir.MatMul)
 _MOVES = (ir.Transpose, ir.Reshape)
 
@@ -36,7 +37,7 @@ def _activation_bytes(x: Value) -> Integers | None:
     if found is None or not found.are_bytes(found.axis) or not found.scale.is_constant or found.scale.dtype != F32:
         return None
     has_one_zero = found.zero is None or found.zero.size == 1
-    return found if has_one_zero and _are_plain_scales(found.scale.constant()) else None
+    return found if has_one_zero and are_plain_scales(found.scale.constant()) else None
 
 
 def _image_bytes(x: Value) -> Integers | None:
@@ -50,7 +51,7 @@ def fold_channel_gains(x: Value, gains: Value, matched: Value) -> Value | None:
     """A quantiser that balances channels gives each its gain back after Dequantize."""
     if not gains.is_constant or gains.size == 1 or x.shape != matched.shape or _activation_bytes(x) is None:
         return None
-    return _scaled_dequantize(x, gains.constant()) if gains.size in gains.shape else None
+    return rescaled_dequantize(x, gains.constant()) if gains.size in gains.shape else None
 
 
 def _copies_elements(resize: Resize) -> bool:
@@ -95,9 +96,11 @@ def sum_integers(pool: SumPool, x: Value) -> Value | None:
 
 
 def _summable(pool: SumPool | AveragePool, x: Value) -> Integers | None:
-    """The bytes, if they come from a convolution. Their channels then lie side by side, as a depthwise one wants."""
-    is_known = all(isinstance(size, int) for size in (x.shape[1], *pool.window))
-    if not is_known or int(x.shape[1]) < 8 or math.prod(pool.window) > _MOST_SUMMED_TAPS or max(pool.window) > 32:
+    """The bytes, if the channels and the window are such as a depthwise convolution is quick on."""
+    channels, is_known = x.shape[1], all(isinstance(size, int) for size in pool.window)
+    if not isinstance(channels, int) or channels < _FEWEST_SUMMED_CHANNELS:
+        return None
+    if not is_known or len(pool.window) not in (1, 2) or max(pool.window) > _LONGEST_SUMMED_SIDE:
         return None
     return _image_bytes(x)
 
@@ -167,76 +170,12 @@ def fold_requantizing(quantize: Quantize, x: Value, scale: Value, zero: Value | 
     if step is None or step == 1 or _zero_of(zero) is None or quantize.dtype not in INTEGERS:
         return None
     is_direct = _follows_product(x, _LONGEST_RUN, ())
-    if not is_direct and not _follows_product(x, 2 * _LONGEST_ROUNDED_RUN, (Quantize, Dequantize)):
+    if not is_direct and not _follows_product(x, _LONGEST_ROUNDED_RUN, (Quantize, Dequantize)):
         return None
-    steps = _scaled(x, np.array(1 / step), _LONGEST_RUN)
+    steps = rescaled(x, np.array(1 / step), _LONGEST_RUN)
     if steps is None and is_direct:
         steps = x * (1 / step)
     return None if steps is None else quantize(steps, np.float32(1), zero)
-
-
-def _scaled(x: Value, factor: Array, reach: int) -> Value | None:
-    """x times a constant that broadcasts to it, if that costs nothing at run time."""
-    if x.is_constant:
-        return (x.astype(F64) * factor).astype(F32)
-    node = maker(x)
-    if node is None or not reach:
-        return None
-    op, rest = node.op, node.inputs[1:]
-    if integers_of(x) is not None:
-        return _scaled_dequantize(x, factor)
-    if readers(x) > 1:
-        return None  # it would be computed twice
-    if isinstance(op, ir.Mul):
-        return _scaled_product(node, factor, reach - 1)
-    is_positive = _are_plain_scales(factor)
-    if isinstance(op, ir.Add | ir.Sub) or (isinstance(op, Clip) and is_positive and factor.size == 1):
-        if any(y.shape != x.shape and not y.is_constant for y in node.operands):
-            return None
-        parts = [None if y is None else _scaled(y, factor, reach - 1) for y in node.inputs]
-        return op(*parts) if sum(y is not None for y in parts) == len(node.operands) else None
-    if isinstance(op, Relu | LeakyRelu | PRelu):
-        before = factor if is_positive and node.operands[0].shape == x.shape else None
-    else:
-        before = _before_move(node, factor)
-    inner = None if before is None else _scaled(node.operands[0], before, reach - 1)
-    return None if inner is None else op(inner, *rest)
-
-
-def _are_plain_scales(numbers: Array) -> bool:
-    return bool(((numbers > 1e-30) & (numbers < 1e30)).all())
-
-
-def _before_move(node: Node, factor: Array) -> Array | None:
-    """The factor as it meets the node's source, if the node is a move that it can pass."""
-    if isinstance(node.op, ir.Transpose):
-        whole = factor.reshape((1,) * (node.output.rank - factor.ndim) + factor.shape)
-        return whole.transpose(np.argsort(node.op.order))
-    return factor.reshape(()) if isinstance(node.op, ir.Reshape) and factor.size == 1 else None
-
-
-def _scaled_dequantize(x: Value, factor: Array) -> Value | None:
-    """Dequantised integers times a constant, as one Dequantize."""
-    found = integers_of(x)
-    if found is None or found.block_size or not found.scale.is_constant or found.scale.dtype != F32:
-        return None
-    scales = spread(found.scale, found.q, found.axis).constant() * factor
-    axes = [axis for axis, size in enumerate(scales.shape, x.rank - scales.ndim) if size != 1]
-    if len(axes) > 1 or not _are_plain_scales(np.abs(scales)):
-        return None
-    return Dequantize(*axes)(found.q, scales.reshape(-1 if axes else ()).astype(F32), found.zero)
-
-
-def _scaled_product(node: Node, factor: Array, reach: int) -> Value | None:
-    a, b = node.operands[::-1] if node.operands[0].is_constant else node.operands
-    if b.is_constant:
-        both = b.constant().astype(F64) * factor
-        earlier = _scaled(a, both, reach) if a.shape == node.output.shape else None
-        return a * both.astype(F32) if earlier is None else earlier
-    for kept, other in ((a, b), (b, a)):
-        if other.shape == node.output.shape and (scaled := _scaled(other, factor, reach)) is not None:
-            return kept * scaled
-    return None
 
 
 def _follows_product(x: Value, reach: int, also: tuple[type[ir.Op], ...]) -> bool:
