@@ -104,7 +104,8 @@ def test_a_name_outside_the_code_page_is_escaped_in_a_pipe(tmp_path):
 @pytest.mark.parametrize("edge", ["start", "end"])
 def test_guard_pages(monkeypatch, edge):
     monkeypatch.setenv("NETKILN_GUARD", edge)
-    assert reads_digits(netkiln.compile(DIGITS, threads=2))
+    assert reads_digits(model := netkiln.compile(DIGITS, threads=2))
+    assert model.run({"image": SAMPLES["image"][:0]})["probabilities"].shape == (0, 10)  # which has no page to protect
 
 
 def test_a_rewrite_that_puts_the_time_back_is_noticed(tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ else:
 
     def protect(address: int, size: int, access: int) -> bool:
         """Sets what may be done with whole pages. False if the system refuses."""
-        return not _process.mprotect(_POINTER(address), _SIZE(size), access)
+        return not size or not _process.mprotect(_POINTER(address), _SIZE(size), access)  # qemu refuses a size of 0
 
     class CodePages:
         def __init__(self, size: int) -> None:
