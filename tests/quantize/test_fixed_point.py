@@ -166,3 +166,24 @@ def test_the_dump_holds_all_that_recomputes_a_layer(tmp_path):
 def test_what_cannot_be_simulated_is_explained(network, data, settings, message):
     with pytest.raises(netkiln.Error, match=message):
         simulate(trace(network, x="f32[n]"), data, settings=FixedPoint(**settings))
+
+
+def test_stored_formats_give_stored_vectors_whatever_the_data(tmp_path):
+    graph, x = trace(lambda x: ir.tanh(x @ normal(1, 4, 3)), x="f32[2, 4]"), normal(0, 2, 4)
+    settings = FixedPoint(layers={"output": Widths(16, 4)}, rounding="floor")
+    simulate(graph, normal(2, 2, 4) * 3, x, settings=settings).dump(tmp_path)
+    again = simulate(graph, x, formats=tmp_path)
+    assert json.loads(json.dumps(again.manifest())) == json.loads((tmp_path / "manifest.json").read_text())
+    np.testing.assert_array_equal(again.layers["output"].integers, np.load(tmp_path / "0002_output.npz")["integers"])
+    with pytest.raises(netkiln.Error, match='"output" has 16 bits there, and 8 here'):
+        simulate(graph, x, formats=tmp_path, settings=FixedPoint())
+    with pytest.raises(netkiln.Error, match="are these its test vectors"):
+        simulate(trace(lambda x: -x, x="f32[2, 4]"), x, formats=tmp_path)
+    (tmp_path / "manifest.json").write_text('{"version": 2}')
+    with pytest.raises(netkiln.Error, match=r"manifest\.json: version"):
+        simulate(graph, x, formats=tmp_path)
+
+
+def test_a_spelled_out_hard_swish_keeps_the_layers_that_stored_vectors_have():
+    graph = trace(lambda x: named("product", x * named("ramp", Clip()(x + 3, 0.0, 6.0))) / 6, x="f32[4]")
+    assert list(simulate(graph, normal(0, 4)).layers) == ["x", "ramp", "product", "output"]

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 import typer
 
 import netkiln
-from netkiln import formats
 from netkiln.cli import options as shared
 from netkiln.cli.media import Fill, calibration_data, takes_media
 from netkiln.cli.terminal import print_json, print_table, say
+from netkiln.formats import format_to_write
 from netkiln.media import Preprocessing
 
 _DATA = typer.Option(help="A folder of pictures, WAV, .npy or .npz files, or one such file.", show_default=False)
@@ -48,7 +48,7 @@ def quantize(
     """Write a model with 8- or 4-bit numbers, and its parameters beside it."""
     from netkiln.quantize import quantize
 
-    formats.format_to_write(out)
+    format_to_write(out)
     result = quantize(
         model,
         data and calibration_data(data, model, preprocessing, fill),
@@ -102,6 +102,9 @@ def simulate(
     parameters: Annotated[
         Path | None, typer.Option(help="A parameter file from `quantize`, whose weights and widths are used.")
     ] = None,
+    formats: Annotated[
+        Path | None, typer.Option(help="Stored test vectors, whose formats and settings are used.")
+    ] = None,
     json: shared.Json = False,
     fill: Fill = None,
     *,
@@ -125,11 +128,12 @@ def simulate(
         model,
         samples,
         input,
-        settings=settings,
+        settings=None if settings == FixedPoint() else settings,
         ranges=ranges,
         percentile=percentile,
         progress=True,
         parameters=parameters,
+        formats=formats,
     )
     if dump is not None:
         result.dump(dump)

@@ -63,15 +63,14 @@ class LayerBuilder:
     known: Mapping[Value, Fixed | Value]
     settings: FixedPoint
     widths: Widths
-    peak: float
-    """The largest magnitude that the result must hold."""
+    format: Format
+    """The result's."""
     dims: Mapping[Expr, Dim]
     counters: dict[str, Value] = field(default_factory=dict)
     constants: dict[str, Array] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.node, self.op = self.step.node, self.step.node.op.substitute(self.dims)
-        self.format = self.settings.format_for(self.peak, self.widths.activations)
 
     def build(self) -> Fixed | Value:
         match self.step.kind:

@@ -18,8 +18,8 @@ from netkiln.quantize.fixed_point.steps import Control, Step, is_float
 class Machine:
     settings: FixedPoint
     widths: Mapping[Value, Widths]
-    peaks: Mapping[Value, float]
-    """The largest magnitude of each tensor that has a format of its own."""
+    formats: Mapping[Value, Format]
+    """Of each tensor that has one of its own."""
     is_watched: bool = False
     """Whether every layer's integers and counters must stay in the graph, to be probed."""
     known: dict[Value, Fixed | Value] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Machine:
         with ir.Builder() as builder:
             for name, x in graph.inputs.items():
                 given = builder.input(name, x.type)
-                self._note(x, enter(given, self._format(x)) if is_float(x) else given)
+                self._note(x, enter(given, self.formats[x]) if is_float(x) else given)
             self._run(steps)
             outputs = {name: self._leave(y) for name, y in graph.outputs.items()}
             return builder.finish(outputs, name=graph.name, metadata=graph.metadata)
@@ -50,9 +50,6 @@ class Machine:
         found = self.known[x]
         assert isinstance(found, Fixed)
         return found
-
-    def _format(self, x: Value) -> Format:
-        return self.settings.format_for(self.peaks[x], self.widths[x].activations)
 
     def _leave(self, x: Value) -> Value:
         found = self.known.get(x, x)
@@ -76,8 +73,10 @@ class Machine:
             with ir.current_builder().at(node.origin):
                 results: Sequence[Fixed | Value]
                 if isinstance(step, Step):
-                    widths, peak = self.widths.get(step.result, self.settings.widths), self.peaks.get(step.result, 0)
-                    results = [LayerBuilder(step, self.known, self.settings, widths, peak, self.dims).build()]
+                    widths = self.widths.get(step.result, self.settings.widths)
+                    # A move or a comparison has no format of its own.
+                    format = self.formats.get(step.result) or self.settings.format_for(0, widths.activations)
+                    results = [LayerBuilder(step, self.known, self.settings, widths, format, self.dims).build()]
                 else:
                     results = self._loop(step) if isinstance(node.op, ir.Loop) else self._branch(step)
                 for old, new in zip([step.result] if isinstance(step, Step) else node.outputs, results, strict=True):
@@ -92,11 +91,11 @@ class Machine:
         if not is_float(target):
             return self._plain(x)
         source = x.constant() if x.is_constant else self.fixed(x)
-        self.conversions[target][number] = fixed = self._kept(converted(source, self._format(target), self.settings))
+        self.conversions[target][number] = fixed = self._kept(converted(source, self.formats[target], self.settings))
         return fixed.q
 
     def _like(self, old: Value, new: Value) -> Fixed | Value:
-        return Fixed(new, self._format(old)) if is_float(old) else new
+        return Fixed(new, self.formats[old]) if is_float(old) else new
 
     def _capture(self, inner: Sequence[Value], outer: Sequence[Value]) -> None:
         self.known.update({x: self.known.get(source, source) for x, source in zip(inner, outer, strict=True)})

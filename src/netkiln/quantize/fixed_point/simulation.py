@@ -24,9 +24,10 @@ from netkiln.files import replacing
 from netkiln.ir import Array, Graph, TensorType, Value
 from netkiln.numpy_files import write_npz
 from netkiln.quantize.bodies import Probe, with_probes
-from netkiln.quantize.fixed_point.arithmetic import FixedPoint, Widths
+from netkiln.quantize.fixed_point.arithmetic import FixedPoint, Format, Widths
 from netkiln.quantize.fixed_point.machine import Machine
 from netkiln.quantize.fixed_point.steps import find_steps, in_simple_operators
+from netkiln.quantize.fixed_point.stored import MANIFEST_NAME, Manifest
 from netkiln.quantize.fixed_point.tensors import Tensor, list_tensors
 from netkiln.quantize.fixed_point.tuned import Tuned, tuned
 from netkiln.quantize.layers import Wiring
@@ -38,6 +39,8 @@ from netkiln.rewrite.containers import lower_containers
 from netkiln.rewrite.specialise import is_generic, specialise
 
 MANIFEST_VERSION = 1
+_UNWANTED_RULES = ("multiply_in_hard_swish",)
+"""These only suit a CPU, and would change the layers from those that stored test vectors have."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class Simulation:
         manifest = self.manifest()
         with suppress(OSError):  # the write that follows reports it
             Path(folder).mkdir(parents=True, exist_ok=True)
-        with replacing(Path(folder, "manifest.json")) as staged:
+        with replacing(Path(folder, MANIFEST_NAME)) as staged:
             staged.write_text(json.dumps(manifest, indent=1))
             for entry, layer in zip(manifest["layers"], self.layers.values(), strict=True):
                 vectors = {"integers": layer.integers, "real": layer.real, "reference": layer.reference}
@@ -105,13 +108,16 @@ def simulate(
     percentile: float = 99.99,
     progress: bool = False,
     parameters: Parameters | str | PathLike[str] | None = None,
+    formats: str | PathLike[str] | None = None,
 ) -> Simulation:
     """Choose number formats on `data`, then run in fixed point on `inputs`, or else on the first sample.
 
-    With the `parameters` that `quantize` gave, the machine has its weights and its widths.
+    With the `parameters` that `quantize` gave, the machine has its weights and its widths. With a folder of test
+    vectors as `formats`, it has their number formats, and by default their settings.
     """
     check_range_method(ranges, percentile)
-    settings = settings or FixedPoint()
+    stored = None if formats is None else Manifest.load(formats)
+    settings = settings or (stored.settings if stored else FixedPoint())
     source = model if isinstance(model, Graph) else api.load(model)
     chosen = None
     if parameters is not None:
@@ -142,11 +148,38 @@ def simulate(
     for x, tensor in tensors.items():
         if tensor.following in peaks:  # with one format, a state is rounded only once in each iteration
             peaks[tensor.following] = max(peaks[tensor.following], peaks[x])
+    own_formats = {x: settings.format_for(peak, widths[x].activations) for x, peak in peaks.items()}
+    if stored is not None:
+        with in_file(formats):
+            own_formats |= _stored_formats(stored, {wiring.names[x]: x for x in tensors}, own_formats)
 
-    machine = Machine(settings, widths, peaks, is_watched=True)
+    machine = Machine(settings, widths, own_formats, is_watched=True)
     watched = machine.build(graph, steps)
     probes = [y for x in tensors for y in (machine.fixed(x).q, *(counter for _, counter in machine.counters(x)))]
-    found = next(_watch(watched, probes, [test]))
+    layers = _layers(tensors, wiring, machine, next(_watch(watched, probes, [test])), references)
+    return Simulation(Machine(settings, widths, own_formats).build(graph, steps), settings, layers)
+
+
+def _stored_formats(stored: Manifest, named: Mapping[str, Value], own: Mapping[Value, Format]) -> dict[Value, Format]:
+    formats = {}
+    for layer in stored.layers:
+        if (x := named.get(layer.name)) is None:
+            raise InputError(f'the model has no layer called "{layer.name}"; are these its test vectors?')
+        if x in own:
+            if layer.bits != own[x].bits:
+                raise InputError(f'the layer "{layer.name}" has {layer.bits} bits there, and {own[x].bits} here')
+            formats[x] = layer.format
+    return formats
+
+
+def _layers(
+    tensors: Mapping[Value, Tensor],
+    wiring: Wiring,
+    machine: Machine,
+    found: Mapping[Value, Array],
+    references: Mapping[Value, Array],
+) -> dict[str, SimulatedLayer]:
+    """`found` is what the machine's values held on the test input, and `references` what the float model's did."""
     layers = {}
     for x, tensor in tensors.items():
         fixed, counts = machine.fixed(x), Counter[str]()
@@ -165,7 +198,7 @@ def simulate(
             machine.constants(x),
             **counts,
         )
-    return Simulation(Machine(settings, widths, peaks).build(graph, steps), settings, layers)
+    return layers
 
 
 def _at_fixed_shapes(source: Graph, test: Sample) -> Graph:
@@ -175,7 +208,7 @@ def _at_fixed_shapes(source: Graph, test: Sample) -> Graph:
     graph = ir.rebuild(source, types=types, values=defaults)
     if is_generic(graph):
         graph = specialise(graph, test.inputs)
-    return in_simple_operators(lower_containers(rewrite(graph)))
+    return in_simple_operators(lower_containers(rewrite(graph, disabled=_UNWANTED_RULES)))
 
 
 def _watch(graph: Graph, values: Iterable[Value], samples: Iterable[Sample]) -> Iterator[dict[Value, Array]]:
