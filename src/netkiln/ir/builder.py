@@ -135,10 +135,9 @@ class Builder:
         self.symbols.update(old.defines)
         outputs = []
         for before in old.outputs:
-            outputs.append(
-                Value(before.type.substitute(self.equalities) if self.equalities else before.type, self, node)
-            )
-            outputs[-1].is_constant = before.is_constant
+            value = Value(before.type.substitute(self.equalities), self, node)
+            value.is_constant = before.is_constant
+            outputs.append(value)
         node.outputs = tuple(outputs)
         self._shared[key] = results = self._append(node)
         return results

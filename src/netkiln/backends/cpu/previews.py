@@ -4,8 +4,6 @@ A large template's loops take the longest to compile, and do not depend on its e
 later. So the template is previewed with no epilogue at all. The real kernel then finds most of its functions made.
 """
 
-from collections.abc import Hashable
-
 from netkiln.backends.cpu.micro.tile import Tile
 from netkiln.backends.cpu.templates.channelwise.plan import Channelwise
 from netkiln.backends.cpu.templates.pixelwise.plan import Pixelwise
@@ -22,7 +20,7 @@ WORTH_PREVIEWS = 200
 
 class Previews:
     def __init__(self, on_kernel: OnKernel) -> None:
-        self._on_kernel, self._seen = on_kernel, set[Hashable]()
+        self._on_kernel, self._seen = on_kernel, set[tuple[object, ...]]()
 
     def note(self, node: Node) -> None:
         """Previews the node if it is the first large template of its kind."""
@@ -36,7 +34,7 @@ class Previews:
             self._on_kernel(Scheduled(template, coordinates, store))
 
 
-def _kind_of(template: Template) -> Hashable:
+def _kind_of(template: Template) -> tuple[object, ...]:
     """Roughly what its loops depend on: its tile, its switches and its numbers of axes. A miss only costs time."""
     fields = template.attributes().values()
     compiled_in = [field for field in fields if isinstance(field, Tile | bool)]
