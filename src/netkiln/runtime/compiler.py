@@ -26,6 +26,7 @@ from netkiln.runtime.builds import Build, Compiled, Options, Variant
 from netkiln.runtime.export.targets import name_of_target
 from netkiln.runtime.fingerprint import code_has_changed
 from netkiln.runtime.objects import Objects
+from netkiln.runtime.packer import Packer
 from netkiln.runtime.progress import Progress
 from netkiln.runtime.threads import default_threads
 from netkiln.runtime.variants import Prepared, prepare
@@ -68,13 +69,15 @@ class Compiler:
         self.options, self.title, self.target = options, title, target or host_target()
         self._progress = Progress(title)
         # The calling thread keeps a core for itself, and compiles kernels too once it has nothing else to do.
-        self._objects = Objects(self.target, min(max(default_threads() - 1, 1), _MOST_THREADS))
+        threads = min(max(default_threads() - 1, 1), _MOST_THREADS)
+        self._objects, self._packer = Objects(self.target, threads), Packer(threads)
         self._on_exit = ExitStack()
 
     def __enter__(self) -> Self:
         self._on_exit.enter_context(pacing.for_compiling())
         self._on_exit.enter_context(self._progress)
         self._on_exit.callback(self._objects.abandon)
+        self._on_exit.callback(self._packer.abandon)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -89,12 +92,23 @@ class Compiler:
         self._objects.request(interpreter_text(self.target))  # LLVM needs no GIL, so it works beside the reader
         return formats.read(path, dict(self.options.shapes), self.options.signature, snapshots)
 
-    def plan(self, graph: ir.Graph, on_kernel: OnKernel | None = None) -> ir.Graph:
+    def plan(
+        self, graph: ir.Graph, on_kernel: OnKernel | None = None, on_lowered: Callable[[ir.Graph], None] | None = None
+    ) -> ir.Graph:
         self._stage("planning")
         precision = self.options.precision
         if precision == "tf32" or precision == "fp16":
-            raise UnsupportedError(f'the precision "{precision}" needs the device "cuda"; a CPU has fp32 and bf16')
-        return plan(graph, self.target, precision=precision, templates=self.options.templates, on_kernel=on_kernel)
+            raise UnsupportedError(
+                f'the precision "{precision}" needs the device "cuda"; a CPU has fp32, bf16 and int8'
+            )
+        return plan(
+            graph,
+            self.target,
+            precision=precision,
+            templates=self.options.templates,
+            on_kernel=on_kernel,
+            on_lowered=on_lowered,
+        )
 
     def build(
         self,
@@ -126,10 +140,10 @@ class Compiler:
         return build._replace(weights=aligned_in_place(file))
 
     def _start_code(self, graph: ir.Graph) -> _Code:
-        """Other threads compile each function as soon as it is written, while this one plans and packs the weights."""
+        """Other threads compile each function as soon as it is written, and pack weights, while this one plans."""
         keys: list[str] = []
         kernels = Kernels(self.target, lambda k: keys.append(self._objects.request(k.module.alone(k))))
-        planned = self.plan(graph, on_kernel=kernels.routine)
+        planned = self.plan(graph, kernels.routine, self._packer.start)
         _include_all(kernels, planned)
         kernels.finish()
         return _Code(planned, kernels, keys)
@@ -137,7 +151,13 @@ class Compiler:
     def _finish_code(self, prepared: Prepared, code: _Code, weights: WeightWriter) -> Compiled:
         self._stage("compiling kernels, and packing weights")
         interpreter = self._objects.request(interpreter_text(self.target))
-        program = build_program(code.planned, code.kernels, weights.store, profile=self.options.profile)
+        program = build_program(
+            code.planned,
+            code.kernels,
+            weights.store,
+            profile=self.options.profile,
+            elements_of=self._packer.elements_of,
+        )
         objects = self._objects.collect()
         interpreter_code = merged([objects[interpreter]])
         kernel_code = merged([objects[key] for key in code.objects])

@@ -35,7 +35,7 @@ class WeightWriter:
         self._batch_start, self._writer = 0, Jobs[int](1)
 
     def store(self, array: Array) -> int:
-        content = _contiguous(array).reshape(-1).view(np.uint8).data
+        content = contiguous(array).reshape(-1).view(np.uint8).data
         sample = (len(content), zlib.crc32(content[:_SAMPLE]), zlib.crc32(content[-_SAMPLE:]))
         if sample in self._offsets and self._read(self._offsets[sample], len(content)) == content.tobytes():
             return self._offsets[sample]
@@ -95,7 +95,7 @@ class WeightWriter:
         return checksum
 
 
-def _contiguous(array: Array) -> Array:
+def contiguous(array: Array) -> Array:
     """NumPy's inner loop runs along the last axis, which is slow where that is a panel's group of 2 or 4 integers."""
     if array.flags.c_contiguous or array.ndim < 2 or array.shape[-1] > _SHORT_AXIS:
         return np.ascontiguousarray(array)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm.scalar.quantizing import ToByte
@@ -57,6 +57,7 @@ def plan(
     precision: CpuPrecision = "fp32",
     templates: bool = True,
     on_kernel: OnKernel | None = None,
+    on_lowered: Callable[[ir.Graph], None] | None = None,
 ) -> ir.Graph:
     """The graph as `plan/launch.py` describes it. It must have no sequences or optionals, and known ranks."""
     settings, graph = Settings(target, precision), with_layers_paired(graph)
@@ -72,6 +73,8 @@ def plan(
         return _claim(node, settings, wishing.current)
 
     lowered = lower(graph, claim if templates else lambda node: None, wishing)
+    if on_lowered is not None:
+        on_lowered(lowered)
     return plan_launches(lowered, Caches(target.l2_bytes, target.l3_bytes), on_kernel)
 
 

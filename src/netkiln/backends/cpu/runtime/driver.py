@@ -6,7 +6,7 @@ from netkiln import ir
 from netkiln.backends.cpu.kernels import Kernels
 from netkiln.backends.cpu.runtime.control import write_branch, write_loop
 from netkiln.backends.cpu.runtime.launching import Launcher
-from netkiln.backends.cpu.runtime.places import Constants, Places, StoreWeight
+from netkiln.backends.cpu.runtime.places import Constants, ElementsOf, Places, StoreWeight
 from netkiln.backends.cpu.runtime.program import Buffer, Code, HostCall, Program, Slot
 from netkiln.backends.cpu.runtime.table import Table
 from netkiln.errors import Fault, UnsupportedError
@@ -20,9 +20,16 @@ _FILLS_ITS_OUTPUTS = (Launch, Batches, Append)
 """These write wherever they are told to. Other nodes choose where their outputs are."""
 
 
-def build_program(graph: ir.Graph, kernels: Kernels, store: StoreWeight, *, profile: bool = False) -> Program:
+def build_program(
+    graph: ir.Graph,
+    kernels: Kernels,
+    store: StoreWeight,
+    *,
+    profile: bool = False,
+    elements_of: ElementsOf = Value.constant,
+) -> Program:
     """Weights are stored as they are first used."""
-    return _Driver(kernels, store, profile).program(graph)
+    return _Driver(kernels, store, elements_of, profile).program(graph)
 
 
 def _name(node: Node) -> str | None:
@@ -30,9 +37,10 @@ def _name(node: Node) -> str | None:
 
 
 class _Driver:
-    def __init__(self, kernels: Kernels, store: StoreWeight, profile: bool) -> None:
+    def __init__(self, kernels: Kernels, store: StoreWeight, elements_of: ElementsOf, profile: bool) -> None:
         self.table = Table()
-        self.constants, self.launcher = Constants(self.table, store), Launcher(self.table, kernels, profile)
+        self.constants = Constants(self.table, store, elements_of)
+        self.launcher = Launcher(self.table, kernels, profile)
         self.calls: list[HostCall] = []
         self.conditions: dict[Node, list[OutputSet]] = {}
 

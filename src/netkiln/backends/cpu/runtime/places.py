@@ -18,18 +18,20 @@ from netkiln.plan.liveness import Liveness
 
 StoreWeight = Callable[[ir.Array], int]
 """Adds an array to the weights, and gives its offset."""
+ElementsOf = Callable[[Value], ir.Array]
+"""Evaluates a constant."""
 
 
 class Constants:
     """Stores each constant when it is first used."""
 
-    def __init__(self, table: Table, store: StoreWeight) -> None:
-        self._table, self._store = table, store
+    def __init__(self, table: Table, store: StoreWeight, elements_of: ElementsOf) -> None:
+        self._table, self._store, self._elements_of = table, store, elements_of
         self.strings = {"": 0}
         """The handle of each."""
 
     def address(self, value: Value) -> int:
-        array = value.constant()
+        array = self._elements_of(value)
         if array.dtype == ir.STRING:
             array = np.array([self.strings.setdefault(text, len(self.strings)) for text in array.flat], np.int64)
         return self._table.unchanging(Code.WEIGHT, self._store(array), array.nbytes)
