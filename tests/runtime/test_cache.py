@@ -92,7 +92,7 @@ def test_a_copy_shares_the_entry_only_while_its_weights_agree(path, cache):
 )
 def test_a_damaged_entry_is_rebuilt(path, cache, reads, damage):
     answer(path)
-    for file in cache.iterdir():
+    for file in cache.glob("*.*"):  # on Windows a model's snapshot is listed too, with no suffix
         damage(file)
     assert answer(path) == answer(path) == {3}
     assert len(reads) == 2
@@ -111,7 +111,7 @@ def test_a_full_disk_leaves_nothing_behind(path, cache, monkeypatch):
 
     monkeypatch.setattr(WeightWriter, "finish", finish)
     assert answer(path) == {3}
-    assert {file.suffix for file in cache.iterdir()} == {".files"}
+    assert {file.suffix for file in cache.glob("*.*")} == {".files"}
 
 
 def test_a_killed_compile_leaves_nothing_that_lasts(path, cache):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.compiled import trace
-from support.processes import output_of, start_python
+from support.processes import linux_only, output_of, start_python
 
 import netkiln
 from netkiln.background import in_parallel
@@ -149,7 +149,7 @@ def test_work_is_done_in_order_even_where_no_thread_starts(monkeypatch):
     assert in_parallel(abs, [-1, -2], 2) == [1, 2]
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="counts threads as Linux lists them")
+@linux_only
 def test_a_pool_that_is_freed_with_users_left_ends_its_workers_first():
     """Python frees it so as it exits, when finalizers no longer run."""
     script = """
