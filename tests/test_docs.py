@@ -91,7 +91,7 @@ def files(tmp_path_factory):
     [
         pytest.param(page, id=page.name, marks=[getattr(pytest.mark, mark) for mark in MARKS.get(page.name, ())])
         for page, text in PAGES.items()
-        if script_of(text)
+        if script_of(text) and page.name != "edge.md"  # test_walk_through.py runs that
     ],
 )
 def test_snippets_run(page, request, tmp_path, monkeypatch):

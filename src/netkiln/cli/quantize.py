@@ -17,6 +17,18 @@ _DATA = typer.Option(help="A folder of pictures, WAV, .npy or .npz files, or one
 Ranges = Annotated[Literal["minmax", "percentile", "mse"], typer.Option(help="How an activation's range is chosen.")]
 Percentile = Annotated[float, typer.Option(help="For --ranges percentile.")]
 PerChannel = Annotated[bool, typer.Option("--per-channel/--per-tensor", help="Which weights share a scale.")]
+_SETTINGS = (
+    "activation_bits",
+    "weight_bits",
+    "layer",
+    "accumulator_bits",
+    "rounding",
+    "overflow",
+    "power_of_two",
+    "per_channel",
+    "table_bits",
+)
+"""The options of `simulate` that describe the machine."""
 
 
 @takes_media
@@ -82,6 +94,7 @@ def quantize(
 
 @takes_media
 def simulate(
+    context: typer.Context,
     model: shared.ModelPath,
     data: Annotated[Path, _DATA],
     input: Annotated[Path | None, typer.Option(help="The file to run; by default the first sample.")] = None,
@@ -112,7 +125,13 @@ def simulate(
 ) -> None:
     """Run a model in bit-true fixed point, and show what each layer loses."""
     from netkiln.quantize import FixedPoint, Widths, simulate
+    from netkiln.quantize.fixed_point.simulation import LIKE_THE_CPU
 
+    sources = {name: context.get_parameter_source(name) for name in _SETTINGS}
+    given = {name for name, source in sources.items() if source is not None and source.name != "DEFAULT"}
+    if parameters is not None:
+        accumulator_bits = accumulator_bits if "accumulator_bits" in given else LIKE_THE_CPU.accumulator_bits
+        table_bits = table_bits if "table_bits" in given else LIKE_THE_CPU.table_bits
     settings = FixedPoint(
         Widths(activation_bits, weight_bits),
         {name: Widths(activations, weights) for name, activations, weights in map(_parse_layer, layer or ())},
@@ -128,7 +147,7 @@ def simulate(
         model,
         samples,
         input,
-        settings=None if settings == FixedPoint() else settings,
+        settings=settings if given else None,
         ranges=ranges,
         percentile=percentile,
         progress=True,

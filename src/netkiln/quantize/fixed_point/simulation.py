@@ -39,6 +39,8 @@ from netkiln.rewrite.containers import lower_containers
 from netkiln.rewrite.specialise import is_generic, specialise
 
 MANIFEST_VERSION = 1
+LIKE_THE_CPU = FixedPoint(accumulator_bits=48, table_bits=16)
+"""For a quantised model, where 16 bits stand in for float: their sums must fit, and their tables be exact."""
 _UNWANTED_RULES = ("multiply_in_hard_swish",)
 """These only suit a CPU, and would change the layers from those that stored test vectors have."""
 
@@ -117,7 +119,8 @@ def simulate(
     """
     check_range_method(ranges, percentile)
     stored = None if formats is None else Manifest.load(formats)
-    settings = settings or (stored.settings if stored else FixedPoint())
+    usual = FixedPoint() if parameters is None else LIKE_THE_CPU
+    settings = settings or (usual if stored is None else stored.settings)
     source = model if isinstance(model, Graph) else api.load(model)
     chosen = None
     if parameters is not None:
