@@ -98,7 +98,7 @@ def _may_match_reordered(x: Value, y: Value) -> bool:
 
 def _role(value: Value) -> Hashable:
     """The operator, and which of its outputs the value is."""
-    return None if value.node is None else (type(value.op), value.node.outputs.index(value))
+    return None if value.node is None else (value.node.op.name, value.node.outputs.index(value))
 
 
 def _place(value: Value, rename: Callable[[Value], Value | None]) -> Hashable:

@@ -172,9 +172,9 @@ def _compare_layers(
     with suppress(InputError):  # sizes that depend on data may not suit the other side's tensors
         alone = actual.watch(pairs, {y: _typed(array, y) for y, array in wanted.items() if array.shape == got[y].shape})
     layers = {}
-    for y, twin in pairs.items():
+    for y in pairs:
         layer = _measure(label(y), _operator(y, pairs), wanted[y], got[y], alone.get(y))
-        layers[y] = replace(layer, iteration=actual.iterations.get(y, ()), twin=label(twin))
+        layers[y] = replace(layer, iteration=actual.iterations.get(y, ()), twin=label(pairs[y]))
     return Comparison(expected, actual, tolerance, outputs, layers, pairs, wanted, got, contents, moved)
 
 
