@@ -56,8 +56,10 @@ def tightness(bounds):
         if dtype in ir.FLOATS:
             centre, radius = interval.centre_and_radius()
             sizes = np.abs(centre[np.isfinite(centre)])
+            # A tensor of zeros has no size, and its bounds allow only for a few flushed denormals.
+            typical = max(sizes.mean() if sizes.size else 0, 1e-30)
             count += radius.size
-            tight += int((radius <= 0.01 * np.fmax(np.abs(centre), sizes.mean() if sizes.size else 0)).sum())
+            tight += int((radius <= 0.01 * np.fmax(np.abs(centre), typical)).sum())
     return {"float elements": count, "float elements bound within 1%": tight}
 
 
