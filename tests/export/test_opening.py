@@ -122,6 +122,7 @@ def test_the_pickle_of_version_1_calls_nothing(tmp_path, newest):
     assert not (tmp_path / "touched").exists()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be rewritten")
 def test_small_weights_survive_a_rewrite_and_large_ones_notice_it(folder, monkeypatch):
     small = netkiln.open_export(folder)
     monkeypatch.setattr(weights, "_COPIED", 0)

@@ -110,7 +110,7 @@ def test_crlf_byte_order_marks_and_names_beyond_ascii(tmp_path):
         ("w.dat", tarfile.SYMTYPE, 0, "not a plain file"),
         ("w.dat", tarfile.LNKTYPE, 0, "not a plain file"),
         ("w.dat", tarfile.REGTYPE, 2**40, "damaged"),
-        ("w.dat", tarfile.REGTYPE, -512, "damaged"),
+        ("w.dat", tarfile.REGTYPE, -512, "damaged|no graph.nnef"),  # a newer tarfile ends the archive there
     ],
 )
 def test_bad_members_are_refused(name, kind, size, message, tmp_path):
