@@ -299,7 +299,7 @@ def test_weights_that_are_inputs_are_packed_before_the_loop():
 @pytest.mark.parametrize("mode", ["static", "dynamic", "weights"])
 def test_weights_in_a_loop_are_quantised(mode):
     graph, x = trace(as_tensorflow_writes_it, x=("t", "n", 37)), normal(6, 4, 37)
-    result = quantize(graph, [{"x": x}], mode=mode)
+    result = quantize(graph, [{"x": x}], mode=mode, prefer_7_bits=False)
     assert [layer.weights for layer in result.parameters.layers.values()] == ["i8", "i8"]
     assert not any(y.is_constant and y.size > 1024 and isinstance(y.op, ir.Constant) and y.dtype == ir.F32
                    for node in result.graph.walk() for y in node.outputs)  # fmt: skip
@@ -315,5 +315,5 @@ def test_calibration_sees_each_run_of_a_branch_in_a_loop():
         return ir.loop(3, [x], step)
 
     x = normal(4, 35)
-    (layer,) = quantize(trace(network, x=("n", 35)), [{"x": x}]).parameters.layers.values()
+    (layer,) = quantize(trace(network, x=("n", 35)), [{"x": x}], tune=False).parameters.layers.values()
     np.testing.assert_allclose(layer.input_means, np.concatenate([x, x @ R + 1]).mean(0), atol=1e-5)

@@ -23,6 +23,8 @@ _STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 """Powers of the gains that would make all channels equally wide."""
 _HEADROOM = 1.5
 """A raised channel stays so far below the widest, since other data will reach further than the calibration's."""
+_CAUTION = 2
+"""The headroom grows by this power of a channel's greatest peak over its usual one."""
 _QUIETEST = 0.25
 """No channel is taken to be narrower than this share of the median one: it may only have been asleep."""
 _WORTHWHILE = 0.8
@@ -66,6 +68,7 @@ def choose_balance(
     choices: Mapping[Layer, LayerParameters],
     moves: Moves,
     wiring: Wiring,
+    is_bold: bool,
 ) -> dict[Value, Balance]:
     """The balance of the family's sources, or nothing if it would not help. `choices` has the layers that round it."""
     if not all(moves.keeps_channels(y) for y in family if y in moves.parts):
@@ -74,10 +77,11 @@ def choose_balance(
         return {}
     sources = [x for x in family if x not in moves.parts]
     numbers = _numbered_channels(family, moves)
-    least, most, variances = np.concatenate([sketches[x].summary() for x in sources], axis=1)
+    least, most, variances, usual_peaks = np.concatenate([sketches[x].summary() for x in sources], axis=1)
     if not variances.any():
         return {}
     variances = variances + _FLOOR * np.median(variances[variances > 0])
+    headroom = np.full_like(most, _HEADROOM) if is_bold else _headroom(np.maximum(most, -least), usual_peaks)
     readers = [
         _reader(layer, choice, numbers[layer.input])
         for layer, choice in choices.items()
@@ -100,7 +104,7 @@ def choose_balance(
     with np.errstate(all="ignore"):  # weights that are all 0 give NaN, and then no gains
         for middles, worthwhile in options:
             widths = np.maximum(most - middles, middles - least)
-            best = min(_candidates(widths, readers), key=partial(noise, centres=middles))
+            best = min(_candidates(widths, headroom, readers), key=partial(noise, centres=middles))
             if noise(best, middles) < worthwhile * noise(gains, centres):
                 gains, centres = best, middles
     if (gains == 1).all() and not centres.any():
@@ -120,10 +124,19 @@ def _can_shift(family: Sequence[Value], readers: Collection[Layer]) -> bool:
     return bool(dense) and all(layer.takes_shifts for layer in dense) and not is_padded
 
 
-def _candidates(widths: Array, readers: Sequence[_Reader]) -> Iterator[Array]:
+def _headroom(peaks: Array, usual_peaks: Array) -> Array:
+    """A channel whose peak varies from sample to sample detects something, and may be far louder on other data."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        swings = peaks / usual_peaks
+    # A channel that never woke is judged by the others.
+    return np.asarray(_HEADROOM * np.fmax(swings, np.nanmedian(swings)) ** _CAUTION)
+
+
+def _candidates(widths: Array, headroom: Array, readers: Sequence[_Reader]) -> Iterator[Array]:
     """Gains that raise the narrow channels, or those that have outsize weights, as far as there is room."""
-    room = np.clip(widths.max() / (_HEADROOM * widths), 1, _GREATEST_GAIN)
-    levelling = np.clip(room, 1, max(widths.max() / (_HEADROOM * _QUIETEST * np.median(widths[widths > 0])), 1))
+    room = np.clip(np.nan_to_num(widths.max() / (headroom * widths), nan=1), 1, _GREATEST_GAIN)
+    quietest = _QUIETEST * np.median(widths[widths > 0])
+    levelling = np.clip(widths.max() / (headroom * quietest), 1, room)
     outsize = np.ones_like(widths)
     for reader in readers:
         peaks = reader.peaks.max(1).reshape(-1)

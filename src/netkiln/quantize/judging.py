@@ -40,14 +40,13 @@ class Judge:
         return decibels(noises.sum(0).max())
 
     def reaches(self, run: Run, target: float) -> bool:
-        """Whether the SNR reaches the target with two standard errors to spare, since a search picks lucky trials."""
-        noises = []
+        """Whether the SNR is at least the target. A miss is often plain after the few noisiest samples."""
+        total = np.zeros(len(self.names))
         for at in self.order:
-            noises.append(self.noise(run, at))
-            if decibels(np.sum(noises, 0).max()) < target:  # often plain after the few noisiest samples
+            total += self.noise(run, at)
+            if decibels(total.max()) < target:
                 return False
-        standard_errors = np.std(noises, 0) * math.sqrt(len(noises))
-        return decibels((np.sum(noises, 0) + 2 * standard_errors).max()) >= target
+        return True
 
 
 def decibels(noise: float) -> float:

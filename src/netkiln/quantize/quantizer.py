@@ -6,7 +6,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import get_args
 
@@ -24,7 +24,7 @@ from netkiln.quantize.matrices import tune_matrices
 from netkiln.quantize.parameters import MAX_GROUP_SIZE, Parameters
 from netkiln.quantize.samples import Data, Sample, read_samples
 from netkiln.quantize.statistics import RangeMethod, check_range_method
-from netkiln.quantize.tuning import tuned_parameters
+from netkiln.quantize.tuning import Tuning
 from netkiln.quantize.widening import Widening
 from netkiln.rewrite import rewrite
 from netkiln.runtime.export.targets import target_named
@@ -34,6 +34,10 @@ JUDGED_SAMPLES = 16
 DEFAULT_SNR = 20.0
 _DEFAULT_ALLOWANCE = 0.95
 """The share of the work that may stay in float for a target that the user did not ask for."""
+_DEFAULT_MARGIN = 2.0
+"""A search flatters the data that it ran on, so it aims this many decibels above that target."""
+_BOLD_BELOW = 25.0
+"""Below this SNR, rounding does more harm than a bold balance is likely to do by clipping other data."""
 _NAMED_LAYERS = 3
 
 
@@ -88,7 +92,7 @@ def quantize(
     judged = list(itertools.islice(samples, JUDGED_SAMPLES))
 
     source = parameters if isinstance(parameters, str | PathLike) else None
-    tunes, work = tune and mode == "static" and parameters is None, dict[str, float]()
+    tunes, tuning = tune and mode == "static" and parameters is None, None
     if isinstance(parameters, str | PathLike):
         parameters = Parameters.load(parameters)
     distinct_dims = _needs_distinct_dims(graph, judged) if parameters is None else parameters.distinct_dims
@@ -97,7 +101,8 @@ def quantize(
         bits = 7 if tunes and (_seven_bits_are_faster() if prefer_7_bits is None else prefer_7_bits) else weight_bits
         settings = Settings(mode, ranges, percentile, per_channel, bias_correction, bits, group_size, progress)
         if tunes:
-            parameters, work = tuned_parameters(graph, itertools.chain(judged, samples), settings)
+            tuning = Tuning(graph, itertools.chain(judged, samples), settings)
+            parameters = tuning.parameters(is_bold=False)
         else:
             parameters = plain_parameters(graph, itertools.chain(judged, samples) if judged else None, settings)
         if tune and mode == "weights":
@@ -110,12 +115,26 @@ def quantize(
             if min_snr is not None:
                 raise InputError("the model has no float output, so it has no SNR to aim for")
             return Quantized(apply_parameters(graph, parameters), parameters, None, [])
+        work = tuning.work if tuning else {}
         widening = Widening(balance(graph, parameters.balance), parameters, judge, work, progress)
+        if tuning and widening.narrow.snr < _BOLD_BELOW:
+            widening = _bolder(widening, tuning)
         target = min_snr if min_snr is not None else DEFAULT_SNR if tunes else -math.inf
-        best, worst = widening.reach(target, _DEFAULT_ALLOWANCE if min_snr is None else 1)
+        allowance, margin = (_DEFAULT_ALLOWANCE, _DEFAULT_MARGIN) if min_snr is None else (1, 0)
+        best, worst = widening.reach(target, allowance, margin)
     if best.snr < target:
         warnings.warn(_shortfall(best.snr, target, worst), stacklevel=2)
     return Quantized(best.graph, best.parameters, best.snr, best.widened)
+
+
+def _bolder(cautious: Widening, tuning: Tuning) -> Widening:
+    """The same with a bold balance, if that is better."""
+    parameters = tuning.parameters(is_bold=True)
+    parameters.distinct_dims = cautious.parameters.distinct_dims
+    if parameters.balance == cautious.parameters.balance:
+        return cautious
+    bold = replace(cautious, graph=balance(tuning.graph, parameters.balance), parameters=parameters)
+    return bold if bold.narrow.snr > cautious.narrow.snr else cautious
 
 
 def _seven_bits_are_faster() -> bool:

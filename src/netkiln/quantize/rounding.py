@@ -52,7 +52,7 @@ def compensating_offsets(layer: Layer, steps: Array, most: int, patches: Patches
     offsets = np.take_along_axis(codes - nearest, np.argsort(order, axis=2), 2)
     offsets = np.moveaxis(offsets, -1, 1).reshape(*matrices.shape[:2], -1)[..., : patches.depth]
     offsets = np.clip(offsets, -127, 127).astype(I8)
-    return offsets[0].T if layer.is_matrix else offsets.reshape(steps.shape)
+    return np.asarray(offsets[0].T if layer.is_matrix else offsets.reshape(steps.shape))
 
 
 def _products(patches: Patches, corrected: bool) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 import numpy as np
@@ -13,6 +14,7 @@ from netkiln.quantize.statistics import Histogram
 
 _VALUES_PER_SAMPLE = 2**15
 _MOST_VALUES = 2**19
+_MOST_PEAKS = 64
 _PATCHES_PER_SAMPLE = 384
 _LARGEST_BLOCK = 288
 """Correlations are kept only within blocks of a layer's depth, since their cost grows with the cube of the size."""
@@ -33,6 +35,8 @@ class Channels:
         self.extremes = np.repeat(np.array([[np.inf], [-np.inf]], F32), channels, axis=1)
         self._rows: list[tuple[Array, float]] = []
         """Each with how many positions one of its rows stands for."""
+        self._peaks: list[Array] = []
+        """Each channel's largest magnitude, for each of the first samples."""
         self._quota = max(_VALUES_PER_SAMPLE // channels, 16)
         self._most_rows = _MOST_VALUES // _VALUES_PER_SAMPLE * self._quota
         self._rng = np.random.default_rng(0)
@@ -43,7 +47,10 @@ class Channels:
         array, axis = array[None], self.axis + 1  # so that even a vector has another axis
         others = tuple(at for at in range(array.ndim) if at != axis)
         least, most = self.extremes
-        self.extremes = np.stack([np.minimum(least, array.min(others)), np.maximum(most, array.max(others))])
+        lows, highs = array.min(others), array.max(others)
+        self.extremes = np.stack([np.minimum(least, lows), np.maximum(most, highs)])
+        if len(self._peaks) < _MOST_PEAKS:
+            self._peaks.append(np.maximum(highs, -lows))
         rows = np.moveaxis(array, axis, -1)[_places(array, axis, self._quota, self._rng)]
         self._rows.append((rows, array.size / rows.size))
         if sum(len(rows) for rows, _ in self._rows) > self._most_rows:
@@ -57,11 +64,11 @@ class Channels:
             self._rows = [(rows, 2 * share) for rows, share in self._rows[::2]]
 
     def summary(self) -> Array:
-        """Three rows: the channels' least values, their greatest and their variances."""
+        """Four rows: the channels' least values, their greatest, their variances, and their peaks in a usual sample."""
         if not self._rows:  # its branch never ran
-            return np.zeros((3, self.extremes.shape[1]))
+            return np.zeros((4, self.extremes.shape[1]))
         rows = np.concatenate([rows for rows, _ in self._rows])
-        return np.vstack([self.extremes, rows.var(0, F64)])
+        return np.vstack([self.extremes, rows.var(0, F64), np.median(self._peaks, 0)])
 
     def count_into(self, histogram: Histogram, gains: Array | float = 1, shifts: Array | float = 0) -> None:
         histogram.add(self.extremes * gains + shifts)
@@ -106,13 +113,15 @@ class Patches:
         with np.errstate(over="ignore", invalid="ignore"):  # the rounding does without products that are not finite
             self.products += blocks @ blocks.swapaxes(-1, -2)
 
-    def balance(self, gains: Array, shifts: Array) -> None:
-        """Make it as if each channel had been multiplied and shifted so."""
+    def balanced(self, gains: Array, shifts: Array) -> Patches:
+        """What would have been seen if each channel had been multiplied and shifted so."""
+        seen = copy.copy(self)
         gains, shifts = (each.repeat(math.prod(self._window)).reshape(self.sums.shape) for each in (gains, shifts))
-        self.origin, self.sums = self.origin * gains + shifts, self.sums * gains
+        seen.origin, seen.sums = self.origin * gains + shifts, self.sums * gains
         gains = self.in_blocks(gains)
         with np.errstate(over="ignore", invalid="ignore"):
-            self.products *= gains[..., None] * gains[..., None, :]
+            seen.products = (self.products * gains[..., None] * gains[..., None, :]).astype(F32)
+        return seen
 
     def means(self) -> Array:
         return np.asarray(self.origin + self.sums / self.count)

@@ -11,11 +11,11 @@ from netkiln.ir import F32, Array, Graph, Value
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.quantize.balancing import Balancing
 from netkiln.quantize.bodies import Probe, with_probes
-from netkiln.quantize.calibration import STEPS, Settings, covering, make_room_for_bias, short, watch
+from netkiln.quantize.calibration import STEPS, Settings, Watcher, covering, make_room_for_bias, short, watch
 from netkiln.quantize.gains import choose_balance
 from netkiln.quantize.layers import Layer, Wiring, find_layers
 from netkiln.quantize.moves import Moves
-from netkiln.quantize.parameters import Balance, LayerParameters, Parameters, TensorParameters, pack_offsets
+from netkiln.quantize.parameters import LayerParameters, Parameters, TensorParameters, pack_offsets
 from netkiln.quantize.rounding import compensating_offsets, mean_error
 from netkiln.quantize.samples import Sample
 from netkiln.quantize.sketches import Channels, Patches
@@ -26,56 +26,58 @@ from netkiln.runtime.progress import counted
 _FEW_CHANNELS = 4
 
 
-def tuned_parameters(
-    graph: Graph, samples: Iterable[Sample], settings: Settings
-) -> tuple[Parameters, dict[str, float]]:
-    """The parameters, and each layer's work on a mean sample. The data is read once, on the unbalanced model."""
-    wiring = Wiring(graph)
-    layers = find_layers(graph, wiring)
-    moves = Moves(wiring, layers)
-    choices = _choices(layers, settings)
-    channels, patches, work = _sketch(graph, wiring, moves, layers, samples)
+class Tuning:
+    """Reads the data once, on the unbalanced model. Parameters then follow from its sketches alone."""
 
-    families, balances = [], dict[Value, Balance]()
-    for family in moves.families(graph):
-        readers = {layer: choices[layer] for layer in layers if layer.input in family}
-        if readers := {layer: choice for layer, choice in readers.items() if choice.input == "static"}:
-            families.append(family)
-            balances |= choose_balance(family, channels, readers, moves, wiring)
-    parameters = Parameters(placement="sources", balance={wiring.names[x]: each for x, each in balances.items()})
-    balancing = Balancing(graph, parameters.balance)
-    balanced = ir.rebuild(graph, replay=balancing) if balances else graph
+    def __init__(self, graph: Graph, samples: Iterable[Sample], settings: Settings) -> None:
+        self.graph, self.settings, self.wiring = graph, settings, Wiring(graph)
+        self.layers = find_layers(graph, self.wiring)
+        self.moves = Moves(self.wiring, self.layers)
+        self.channels, self.patches, self.work = _sketch(graph, self.wiring, self.moves, self.layers, samples)
 
-    tensors = dict[Value | None, TensorParameters]()
-    for family in families:
+    def parameters(self, is_bold: bool) -> Parameters:
+        """A bold balance raises channels that other data may find louder: less rounding noise, but more clipping."""
+        choices = _choices(self.layers, self.settings)
+        parameters, families = Parameters(placement="sources"), []
+        for family in self.moves.families(self.graph):
+            static = (layer for layer, choice in choices.items() if choice.input == "static")
+            if readers := {layer: choices[layer] for layer in static if layer.input in family}:
+                families.append(family)
+                balances = choose_balance(family, self.channels, readers, self.moves, self.wiring, is_bold)
+                parameters.balance.update({self.wiring.names[x]: each for x, each in balances.items()})
+        balancing = Balancing(self.graph, parameters.balance)
+        balanced = ir.rebuild(self.graph, replay=balancing) if parameters.balance else self.graph
+        tensors = dict[Value | None, TensorParameters]()
+        for family in families:
+            tensors.update(dict.fromkeys(family, self._range(family, balancing)))
+
+        wiring = Wiring(balanced)
+        layers = find_layers(balanced, wiring)
+        moves, originals = Moves(wiring, layers), {layer.name: layer for layer in self.layers}
+        for layer in counted(layers, "Rounding", self.settings.progress):
+            original = originals[layer.name]
+            choice = parameters.layers[layer.name] = choices[original]
+            if layer.input is None:
+                continue
+            taken = balancing.taken_by(original)
+            if original.input in balancing.balanced and not taken:
+                choice.input = "float"
+            choice.scales = short(round_weights(layer, choice).scales)
+            if choice.input == "static":
+                make_room_for_bias(layer, choice, tensors[original.input])
+                for name in sorted(wiring.names[x] for x in moves.upstream([layer.input])):
+                    parameters.tensors[name] = tensors[original.input].model_copy()
+            if (seen := self.patches.get(original)) and seen.count:
+                seen = seen.balanced(taken.gains, taken.shifts) if taken else seen
+                _round(layer, choice, seen, self.settings.bias_correction)
+        return parameters
+
+    def _range(self, family: Sequence[Value], balancing: Balancing) -> TensorParameters:
         histogram = Histogram()
         for source in family:
-            if source in channels:
-                channels[source].count_into(histogram, *balancing.numbers.get(source, ()))
-        tensors.update(dict.fromkeys(family, covering(*histogram.range(settings.ranges, settings.percentile, STEPS))))
-
-    new_wiring = Wiring(balanced)
-    new_layers = find_layers(balanced, new_wiring)
-    new_moves = Moves(new_wiring, new_layers)
-    originals = {layer.name: layer for layer in layers}
-    for layer in counted(new_layers, "Rounding", settings.progress):
-        original = originals[layer.name]
-        choice = parameters.layers[layer.name] = choices[original]
-        if layer.input is None:
-            continue
-        if original.input in balancing.balanced and not balancing.taken_by(original):
-            choice.input = "float"
-        choice.scales = short(round_weights(layer, choice).scales)
-        if choice.input == "static":
-            tensor = tensors[original.input]
-            make_room_for_bias(layer, choice, tensor)
-            for name in sorted(new_wiring.names[x] for x in new_moves.upstream([layer.input])):
-                parameters.tensors[name] = tensor.model_copy()
-        if (seen := patches.get(original)) and seen.count:
-            if found := balancing.taken_by(original):
-                seen.balance(found.gains, found.shifts)
-            _round(layer, choice, seen, settings.bias_correction)
-    return parameters, work
+            if source in self.channels:
+                self.channels[source].count_into(histogram, *balancing.numbers.get(source, ()))
+        return covering(*histogram.range(self.settings.ranges, self.settings.percentile, STEPS))
 
 
 def _choices(layers: Sequence[Layer], settings: Settings) -> dict[Layer, LayerParameters]:
@@ -118,7 +120,7 @@ def _sketch(
         if layer.is_matrix or (isinstance(layer.node.op, Conv) and layer.node in outermost)
     }
     sizes = {layer: _MeanSize() for layer in inputs}
-    watchers = [
+    watchers: list[tuple[Probe, Watcher]] = [
         *((sources[x], each) for x, each in channels.items()),
         *((inputs[layer], each) for layer, each in patches.items()),
         *((inputs[layer], each) for layer, each in sizes.items()),

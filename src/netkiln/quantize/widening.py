@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from netkiln import api, ir
 from netkiln.ir import Graph
@@ -52,12 +53,16 @@ class Widening:
         graph = ir.rebuild(self.graph, replay=Quantizing(self.graph, parameters))
         return Trial(graph, parameters, self.judge.snr(api.compile(graph).run), list(wide))
 
-    def reach(self, target: float, allowance: float) -> tuple[Trial, list[str]]:
+    @cached_property
+    def narrow(self) -> Trial:
+        return self.trial({})
+
+    def reach(self, target: float, allowance: float, margin: float) -> tuple[Trial, list[str]]:
         """The best trial, and the layers still narrow in it with the most harmful first, if they had to be ranked.
 
-        The widened layers have at most `allowance` of the model's work.
+        The widened layers have at most `allowance` of the model's work. A search aims `margin` above the target.
         """
-        first = self.trial({})
+        first = self.narrow
         if first.snr >= target:
             return first, []
         wide = self._wide_forms(target)
@@ -67,7 +72,7 @@ class Widening:
         spent = list(itertools.accumulate(costs[name] for name in ranked))
         affordable = ranked[: bisect.bisect_right(spent, allowance * spent[-1])] if ranked else []
 
-        chosen = self._fewest(switching, affordable, costs, target)
+        chosen = self._fewest(switching, affordable, costs, target + margin)
         best = self.trial({name: wide[name] for name in chosen})
         # The switched graph is fused differently, so it may round a tie the other way: the real one has the last word.
         spare, more = [name for name in affordable if name not in chosen], 1
