@@ -55,4 +55,5 @@ def _look_up(panels: Weights, indices: Value) -> Value:
     addresses = ir.take(ir.constant(starts), indices)[..., None] + places.offsets
     fields = ir.take(packed.reshape(-1), addresses) >> places.shifts.astype(packed.dtype)
     # The field is the code modulo a power of two, after its range was moved.
-    return ((fields.astype(ir.I32) - places.moved - places.least) & 2**places.bits - 1) + places.least
+    above_least: Value = (fields.astype(ir.I32) - places.moved - places.least) & 2**places.bits - 1
+    return above_least + places.least
