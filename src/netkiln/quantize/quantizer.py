@@ -38,6 +38,8 @@ _DEFAULT_MARGIN = 2.0
 """A search flatters the data that it ran on, so it aims this many decibels above that target."""
 _BOLD_BELOW = 25.0
 """Below this SNR, rounding does more harm than a bold balance is likely to do by clipping other data."""
+_WORTH_THE_RISK = 4.0
+"""Above that SNR, a bold balance must gain so many decibels."""
 _NAMED_LAYERS = 3
 
 
@@ -117,7 +119,7 @@ def quantize(
             return Quantized(apply_parameters(graph, parameters), parameters, None, [])
         work = tuning.work if tuning else {}
         widening = Widening(balance(graph, parameters.balance), parameters, judge, work, progress)
-        if tuning and widening.narrow.snr < _BOLD_BELOW:
+        if tuning:
             widening = _bolder(widening, tuning)
         target = min_snr if min_snr is not None else DEFAULT_SNR if tunes else -math.inf
         allowance, margin = (_DEFAULT_ALLOWANCE, _DEFAULT_MARGIN) if min_snr is None else (1, 0)
@@ -134,7 +136,8 @@ def _bolder(cautious: Widening, tuning: Tuning) -> Widening:
     if parameters.balance == cautious.parameters.balance:
         return cautious
     bold = replace(cautious, graph=balance(tuning.graph, parameters.balance), parameters=parameters)
-    return bold if bold.narrow.snr > cautious.narrow.snr else cautious
+    to_beat = cautious.narrow.snr + (0 if cautious.narrow.snr < _BOLD_BELOW else _WORTH_THE_RISK)
+    return bold if bold.narrow.snr > to_beat else cautious
 
 
 def _seven_bits_are_faster() -> bool:
