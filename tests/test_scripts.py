@@ -2,6 +2,7 @@
 
 import platform
 
+import numpy as np
 import pytest
 from support.language_models import write_chat_folder
 from support.stand_ins import run_script, stand_in_checkout
@@ -44,6 +45,12 @@ def test_a_script_runs(line, printed, tmp_path):
 def test_generation_is_measured(line, printed, tmp_path):
     (write_chat_folder(tmp_path / "chat") / "text.txt").write_text("The sky is blue because air scatters blue light.")
     assert printed in run_script(f"python benchmarks/{line}", stand_in_checkout(tmp_path))
+
+
+def test_an_image_model_is_quantised_on_photographs(tmp_path):
+    folder = stand_in_checkout(tmp_path)
+    np.savez(folder / "zoo/resnet50/main", pixel_values=np.random.default_rng(0).random((1, 3, 224, 224), np.float32))
+    assert '"worst_snr"' in run_script("python benchmarks/quantised.py zoo resnet50", folder)
 
 
 def test_a_kitten_is_nearer_to_a_cat_than_the_market_is(tmp_path):
