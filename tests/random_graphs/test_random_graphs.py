@@ -45,8 +45,8 @@ def test_random_networks_lie_within_their_bounds_on_any_threads(first, stop):
 @forks
 @pytest.mark.slow
 def test_an_error_of_one_percent_in_one_element_is_caught():
-    counts = counts_of(0, 200, "--only", "injected")
-    assert counts["reached"] >= 100
+    counts = counts_of(0, 600, "--only", "injected")  # of fewer, 99% would leave room for only one miss
+    assert counts["reached"] >= 300
     assert counts["caught"] >= 0.99 * counts["reached"]
 
 

@@ -79,5 +79,5 @@ def _innermost(assembly):
         elif line and not line.startswith(("//", "#", ".")):
             lines.append(line)
             if label and line.split()[-1] == label:
-                yield Loop(lines)
+                yield Loop(lines.copy())
                 label = None
