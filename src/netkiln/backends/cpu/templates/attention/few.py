@@ -23,6 +23,8 @@ from netkiln.backends.cpu.templates.softmax.code import greater
 _KEYS_TOGETHER = 4
 _ROWS_AHEAD = 24
 _MOST_SUMS_OF_A_QUERY = 8
+_MOST_UNROLLED = 8
+"""A loop over so few vectors of a key would cost a tenth of the time."""
 _PEAK, _WEIGHT = 0, 1
 """Their places in a partial, after its values."""
 
@@ -108,6 +110,9 @@ class FewQueries:
 
     def _each_vector(self, size: int) -> Iterator[Int]:
         """Yields for each copy of a loop's body: one for whole vectors, and one for a remainder."""
+        if size <= _MOST_UNROLLED * self.lanes:
+            yield from range(0, size, self.lanes)
+            return
         whole = size - size % self.lanes
         with self.k.loop(0, whole, self.lanes) as at:
             yield at
