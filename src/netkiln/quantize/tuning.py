@@ -24,6 +24,8 @@ from netkiln.quantize.weights import largest_code, round_weights
 from netkiln.runtime.progress import counted
 
 _FEW_CHANNELS = 4
+_HEAVY_WEIGHTS = 8000
+"""With so many, even a layer of few channels does enough arithmetic to gain by bytes."""
 
 
 class Tuning:
@@ -97,7 +99,8 @@ def _is_faster_on_bytes(layer: Layer) -> bool:
     if layer.is_matrix:
         return True
     channels, *sizes = layer.input.shape[1:]
-    is_thin = int(channels) <= _FEW_CHANNELS or all(size == 1 for size in sizes)
+    is_light = int(channels) <= _FEW_CHANNELS and int(layer.weights.size) < _HEAVY_WEIGHTS
+    is_thin = is_light or all(size == 1 for size in sizes)
     return not is_thin and not isinstance(layer.node.op, ConvTranspose)
 
 
