@@ -6,6 +6,7 @@ from support.compiled import assert_agrees, random_array, stored_bits, trace
 
 import netkiln
 from netkiln import ir
+from netkiln.backends.cpu.llvm.machine import host_target
 from netkiln.ops.convolution import Conv, ConvTranspose
 from netkiln.ops.quantization import BlockMatMul, Dequantize
 from netkiln.reference import evaluate
@@ -131,3 +132,22 @@ def test_a_palettised_table_is_looked_up_by_its_codes(channels):
     graph = trace(lambda x: ir.take(palettised(rng, (200, 300), 4, channels, ir.F16), x), x=(ir.I64, (2, 2)))
     assert stored_bits(graph, 200 * 300) < (9 if channels == 200 else 17)
     np.testing.assert_array_equal(netkiln.compile(graph).run({"x": ids})["y0"], evaluate(graph, {"x": ids})["y0"])
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_float32_weights_that_16_bits_hold_are_stored_so_and_give_the_same_bits(dtype):
+    if dtype == "f16" and not host_target().widens_halves:
+        pytest.skip("this CPU is slow to widen float16")
+    rng = np.random.default_rng(0)
+    exact = random_array(rng, (2100, 45), ir.dtypes.BY_NAME[dtype]).astype(np.float32)
+    exact[:3, 0] = 2**-20, 0, -np.inf
+    spoiled = exact.copy()
+    spoiled[1001, 44] = 1 + 2**-23  # where no sample looks
+    graphs = [trace(lambda x, w=w: x @ w, x=("m", 2100)) for w in (exact, spoiled)]
+    assert [stored_bits(graph, exact.size) < 24 for graph in graphs] == [True, False]
+    halved, whole = map(netkiln.compile, graphs)
+    for rows in (1, 13):
+        x = random_array(rng, (rows, 2100))
+        found = halved.run({"x": x})["y0"]
+        np.testing.assert_allclose(found, x.astype(np.float64) @ exact, 0, 1e-3)
+        np.testing.assert_array_equal(found[:, :44], whole.run({"x": x})["y0"][:, :44])

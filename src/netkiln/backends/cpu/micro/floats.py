@@ -6,9 +6,9 @@ import functools
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
-from netkiln.backends.cpu.llvm.values import BFLOAT, F32, I32, Ptr, Val, fma
+from netkiln.backends.cpu.llvm.values import BFLOAT, F32, I32, U16, U32, Ptr, Val, fma
 from netkiln.backends.cpu.micro.arm import Bf16Squares
-from netkiln.backends.cpu.micro.tile import Microkernel, in_first_lane
+from netkiln.backends.cpu.micro.tile import Microkernel, Tile, in_first_lane, pack_panels
 from netkiln.backends.cpu.target import Target
 
 
@@ -23,6 +23,24 @@ class Floats(Microkernel):
 
     def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
         return fma(left, right, total)
+
+
+class LosslessHalves(Floats):
+    """For float32 weights that 16 bits hold exactly. Their products are cut up as float32's, and give the same bits."""
+
+
+class UpperHalves(LosslessHalves):
+    """For those whose lower halves are zero. They are bfloat16, but that type is slow to import."""
+
+    def __init__(self) -> None:
+        super().__init__(ir.U16)
+
+    def pack(self, right: ir.Value, tile: Tile) -> ir.Value:
+        halves: ir.Value = ir.Bitcast(ir.U32)(pack_panels(right, tile, self.group)) >> 16
+        return halves.astype(ir.U16)
+
+    def load_columns(self, place: Ptr, lanes: int) -> Val:
+        return (place.of(U16).load(lanes).to(U32) << 16).bits_as(F32)
 
 
 class Bf16Pairs(Microkernel):

@@ -8,6 +8,7 @@ from netkiln.backends.cpu.micro.tile import Microkernel, pad_depth
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates.product.blocks import block_operands, blocks_of
 from netkiln.backends.cpu.templates.product.compressed import find_compressed
+from netkiln.backends.cpu.templates.product.halving import lossless_halves, may_be_few
 from netkiln.backends.cpu.templates.product.plan import Weights
 from netkiln.backends.cpu.templates.settings import Settings
 from netkiln.ir import Value, dims
@@ -22,7 +23,7 @@ _FEW_COLUMNS = 2
 """With no more columns than this, dot products along the depth fill vectors better than a tile does."""
 
 
-def microkernel_for(weights: Value, settings: Settings) -> Microkernel:
+def microkernel_for(weights: Value, settings: Settings, has_few_rows: bool = False) -> Microkernel:
     """How to multiply by these float32 weights. Large ones that were stored in 16 bits stay so."""
     if not weights.is_constant:
         return FLOATS
@@ -32,6 +33,8 @@ def microkernel_for(weights: Value, settings: Settings) -> Microkernel:
         return FLOATS
     while weights.node is not None and isinstance(weights.op, (*VIEWS, ir.Cast)) and weights.dtype == ir.F32:
         weights = weights.node.operands[0]
+    if has_few_rows and weights.dtype == ir.F32 and isinstance(weights.op, ir.Constant):
+        return lossless_halves(weights.op.array, settings.target) or FLOATS
     is_cheap_to_widen = weights.dtype in ir.dtypes.HALVES and (weights.dtype != ir.F16 or settings.target.widens_halves)
     return Floats(stored=weights.dtype) if is_cheap_to_widen else FLOATS
 
@@ -53,7 +56,9 @@ def claim_contract(op: ir.Contract, a: Value, b: Value, settings: Settings) -> V
     left, weights = product.left_rows(), None
     if (compressed := find_compressed(right)) is not None:
         left, weights = block_operands(left, compressed, False, settings)
-    weights = weights or Weights.of(right, microkernel_for(right, settings).best_tile(settings.target, columns))
+    if weights is None:
+        micro = microkernel_for(right, settings, may_be_few(rows))
+        weights = Weights.of(right, micro.best_tile(settings.target, columns))
     left = left.astype(weights.tile.micro.left)
     return product.result_from(multiply(left, weights, product.batch_rank, settings.target))
 

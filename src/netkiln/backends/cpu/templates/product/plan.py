@@ -17,6 +17,7 @@ from typing import NamedTuple, Self
 from netkiln import ir
 from netkiln.backends.cpu.micro.coded import FloatsByCodes
 from netkiln.backends.cpu.micro.decoding import MAX_BLOCK, decoded_slab_bytes
+from netkiln.backends.cpu.micro.floats import LosslessHalves
 from netkiln.backends.cpu.micro.tile import MAX_ROWS, Tile
 from netkiln.backends.cpu.target import Target
 from netkiln.backends.cpu.templates import costs
@@ -96,7 +97,8 @@ class Product(Template, abstract=True):
     @property
     def _slab_limit(self) -> Dim:
         """The most steps in a slab."""
-        plain = max(self.target.l2_bytes // _SLABS_IN_L2 // self.tile.step_bytes, 1)
+        step_bytes = self.tile.step_bytes * (2 if isinstance(self.tile.micro, LosslessHalves) else 1)
+        plain = max(self.target.l2_bytes // _SLABS_IN_L2 // step_bytes, 1)
         return dims.select(self.decodes, MAX_BLOCK // self.tile.micro.group, plain)
 
     @property
