@@ -143,7 +143,7 @@ class Compiler:
         """Other threads compile each function as soon as it is written, and pack weights, while this one plans."""
         keys: list[str] = []
         kernels = Kernels(self.target, lambda k: keys.append(self._objects.request(k.module.alone(k))))
-        planned = self.plan(graph, kernels.routine, self._packer.start)
+        planned = self.plan(graph, on_kernel=kernels.routine, on_lowered=self._packer.start)
         _include_all(kernels, planned)
         kernels.finish()
         return _Code(planned, kernels, keys)
