@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import warnings
 from os import PathLike
-from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from netkiln.errors import InputError
+from netkiln.json_files import read_record
 
 _BILINEAR = 2
 _HARMLESS_STEPS = {"do_convert_rgb", "do_convert_annotations", "do_reduce_labels"}
@@ -52,13 +52,7 @@ class Config(BaseModel):
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
-        try:
-            config = cls.model_validate_json(Path(path).read_text("utf-8-sig", "replace"))
-        except OSError as error:
-            raise InputError(f"cannot be read: {error.strerror}", file=str(path)) from None
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(": ".join(map(str, (*first["loc"][:1], first["msg"]))), file=str(path)) from None
+        config = read_record(cls, path, named_levels=1)
         if not config.model_fields_set & cls.model_fields.keys():
             raise InputError("it says nothing about pictures or sounds", file=str(path))
         if ignored := config.unapplied():

@@ -16,6 +16,7 @@ from netkiln.ir import Array, Graph, Node, Value
 from netkiln.ops.pooling import MaxPool
 from netkiln.ops.resize import Resize
 from netkiln.quantize.layers import Layer, Wiring
+from netkiln.rewrite.quantized import axis_after_reshape
 
 
 class Moves:
@@ -124,11 +125,5 @@ def axis_before(node: Node, axis: int) -> int | None:
         case ir.Pad(pads) if pads[axis] == (0, 0) and ir.scalar_of(node.operands[1]) == 0:
             return axis
         case ir.Reshape():
-            x = node.operands[0]
-            return next((at for at in range(x.rank) if _place(x, at) == _place(node.output, axis)), None)
+            return axis_after_reshape(node.output.shape, axis, node.operands[0].shape)
     return None
-
-
-def _place(x: Value, axis: int) -> tuple[ir.Dim, ir.Dim]:
-    """A reshape leaves an axis whole if it keeps its size and the volume before it."""
-    return x.shape[axis], ir.dims.product(x.shape[:axis])

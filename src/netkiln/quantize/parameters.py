@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from netkiln.errors import InputError
 from netkiln.files import write_atomically
 from netkiln.ir.dtypes import BY_NAME, I8, Array, limits
+from netkiln.json_files import read_record
 
 MAX_GROUP_SIZE = 4096
 _FLOAT32 = np.finfo(np.float32)
@@ -104,13 +105,7 @@ class Parameters(_Record):
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
-        try:
-            parameters = cls.model_validate_json(Path(path).read_text("utf-8-sig", "replace"))
-        except OSError as error:
-            raise InputError(f"cannot be read: {error.strerror}", file=str(path)) from None
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(": ".join(map(str, (*first["loc"], first["msg"]))), file=str(path)) from None
+        parameters = read_record(cls, path)
         if "version" not in parameters.model_fields_set:
             raise InputError('this is not a parameter file: it has no "version"', file=str(path))
         return parameters

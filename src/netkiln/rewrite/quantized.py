@@ -46,8 +46,8 @@ class Integers:
             return replace(self, q=op(self.q))
         if isinstance(op, ir.Reshape) and not self.block_size:
             q = op(self.q)
-            axes = (axis for axis in range(q.rank) if _place(q, axis) == _place(self.q, self.axis))
-            return next((replace(self, q=q, axis=axis) for axis in axes), None)
+            axis = axis_after_reshape(self.q.shape, self.axis, q.shape)
+            return None if axis is None else replace(self, q=q, axis=axis)
         if not isinstance(op, ir.Transpose):
             return None
         move = op if self.block_size else lambda parameter: parameter
@@ -74,9 +74,11 @@ class Integers:
         return None if parameter is None else spread(parameter, self.q, self.axis)
 
 
-def _place(x: Value, axis: int) -> tuple[ir.Dim, ir.Dim]:
-    """A reshape leaves an axis whole if it keeps its size and the volume before it."""
-    return x.shape[axis], ir.dims.product(x.shape[:axis])
+def axis_after_reshape(shape: ir.Shape, axis: int, reshaped: ir.Shape) -> int | None:
+    """Where a reshape puts an axis that it leaves whole, which it does if it keeps its size and the volume before."""
+    size, before = shape[axis], ir.dims.product(shape[:axis])
+    found = (at for at, own in enumerate(reshaped) if own == size and ir.dims.product(reshaped[:at]) == before)
+    return next(found, None)
 
 
 def integers_of(x: Value, reach: int = _LONGEST_CHAIN) -> Integers | None:

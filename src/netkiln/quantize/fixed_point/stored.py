@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from netkiln.errors import InputError, in_file
+from netkiln.errors import in_file
+from netkiln.json_files import read_record
 from netkiln.quantize.fixed_point.arithmetic import FixedPoint, Format
 
 MANIFEST_NAME = "manifest.json"
@@ -36,10 +37,4 @@ class Manifest(BaseModel):
         """From the folder of test vectors, or from its manifest."""
         path = Path(folder, MANIFEST_NAME) if Path(folder).is_dir() else Path(folder)
         with in_file(path):
-            try:
-                return cls.model_validate_json(path.read_text("utf-8-sig", "replace"))
-            except OSError as error:
-                raise InputError(f"cannot be read: {error.strerror}") from None
-            except ValidationError as error:
-                first = error.errors()[0]
-                raise InputError(": ".join(map(str, (*first["loc"], first["msg"])))) from None
+            return read_record(cls, path)

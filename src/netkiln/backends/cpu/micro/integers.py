@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from netkiln import ir
-from netkiln.backends.cpu.llvm.values import I8, I16, I32, Ptr, Val
+from netkiln.backends.cpu.llvm.values import I8, I16, I32, Ptr, Val, by_register
 from netkiln.backends.cpu.micro.arm import ByteSquares
 from netkiln.backends.cpu.micro.tile import Microkernel, Tile, in_first_lane
 from netkiln.backends.cpu.target import Target
 
+_BYTE_PRODUCTS = {
+    16: ("avx512bw", "llvm.x86.avx512.pmaddubs.w.512"),
+    8: ("avx2", "llvm.x86.avx2.pmadd.ub.sw"),
+    4: ("ssse3", "llvm.x86.ssse3.pmadd.ub.sw.128"),
+}
+"""By the 32-bit lanes of a register."""
 _PAIR_PRODUCTS = {
     128: ("sse2", "llvm.x86.sse2.pmadd.wd"),
     256: ("avx2", "llvm.x86.avx2.pmadd.wd"),
@@ -84,6 +90,25 @@ def pair_products(left: Val, right: Val) -> Val:
     if extension in left.k.target.features:
         return left.k.call(name, left.ty, left.bits_as(I16), right.bits_as(I16))
     return (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
+
+
+def sum_of_halves(x: Val) -> Val:
+    """For each 32-bit lane, the sum of its two 16-bit numbers."""
+    return pair_products(x, x.k.const(0x10001, x.ty))
+
+
+def byte_product_lanes(target: Target) -> int | None:
+    """Those of x86's widest product of unsigned by signed bytes that suits the target's vectors, if it has one."""
+    usable = (lanes for lanes, (needs, _) in _BYTE_PRODUCTS.items() if needs in target.features)
+    return next((lanes for lanes in usable if lanes <= target.lanes), None)
+
+
+def byte_products(unsigned: Val, signed: Val) -> Val:
+    """Each lane of the operands holds four bytes, and gives two 16-bit sums."""
+    k, lanes = signed.k, byte_product_lanes(signed.k.target)
+    assert lanes is not None
+    name, shorts = _BYTE_PRODUCTS[lanes][1], I16.times(2 * lanes)
+    return by_register(lambda a, b: k.call(name, shorts, a.bits_as(I8), b.bits_as(I8)), lanes, unsigned, signed)
 
 
 def dot_product_of(target: Target) -> Microkernel | None:

@@ -14,9 +14,16 @@ from dataclasses import dataclass
 from netkiln import ir
 from netkiln.backends.cpu.llvm import scalar
 from netkiln.backends.cpu.llvm.emit import Function, Variable
-from netkiln.backends.cpu.llvm.values import F32, I8, I16, I32, U8, Int, Ptr, Val, fma
+from netkiln.backends.cpu.llvm.values import F32, I16, I32, U8, Int, Ptr, Val, fma
 from netkiln.backends.cpu.micro.arm import Squares
-from netkiln.backends.cpu.micro.integers import NeonQuads, ShortPairs, for_bytes, pair_products
+from netkiln.backends.cpu.micro.integers import (
+    NeonQuads,
+    ShortPairs,
+    byte_product_lanes,
+    byte_products,
+    for_bytes,
+    sum_of_halves,
+)
 from netkiln.backends.cpu.micro.tile import Microkernel, Tap, Tile
 from netkiln.backends.cpu.target import Target
 from netkiln.ir.dtypes import bit_width
@@ -25,7 +32,6 @@ TRAILER_BYTES = 8
 _RUN = 32
 """So much of a block is unrolled. It is also as much as 16-bit sums can take: 16 * 15 * 127 is below 2**15."""
 _LOW_HALVES = 0x0F0F0F0F
-_BYTE_PRODUCTS = {8: ("avx2", "llvm.x86.avx2.pmadd.ub.sw"), 16: ("avx512bw", "llvm.x86.avx512.pmaddubs.w.512")}
 
 
 class _NarrowSums(Microkernel):
@@ -42,8 +48,7 @@ class _NarrowSums(Microkernel):
         return 2  # the products need one until they are added
 
     def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
-        halves, name = total.bits_as(I16), _BYTE_PRODUCTS[total.ty.lanes][1]
-        return (halves + total.k.call(name, halves.ty, left.bits_as(I8), right.bits_as(I8))).bits_as(I32)
+        return (total.bits_as(I16) + byte_products(left, right)).bits_as(I32)
 
 
 def exact_for(bits: int, block: int, target: Target) -> Microkernel | None:
@@ -53,7 +58,7 @@ def exact_for(bits: int, block: int, target: Target) -> Microkernel | None:
         return NeonQuads()  # a block would end inside a column's 8 bytes
     if not isinstance(exact, ShortPairs):
         return exact
-    if target.lanes not in _BYTE_PRODUCTS or _BYTE_PRODUCTS[target.lanes][0] not in target.features:
+    if target.lanes < 8 or byte_product_lanes(target) != target.lanes:
         return None
     return _NarrowSums() if bits == 4 else exact
 
@@ -145,7 +150,7 @@ class _BlockTap(Tap):
                     operands = (column, integers) if exact.left == ir.U8 else (integers, column)
                     sums[at] = k.in_order(exact.multiply_add(*operands, sums[at]))
         if isinstance(exact, _NarrowSums):
-            return [pair_products(halves, k.const(0x10001, halves.ty)) for halves in sums]
+            return [sum_of_halves(halves) for halves in sums]
         return sums
 
     def _run_in_squares(self, exact: Squares, rows: Sequence[Ptr], codes: Ptr, depth: int) -> list[Val]:

@@ -6,18 +6,12 @@ from collections.abc import Sequence
 
 from netkiln import ir
 from netkiln.backends.cpu.llvm.emit import Variable
-from netkiln.backends.cpu.llvm.values import BIT, I8, I16, I32, Int, Ptr, Val, by_register
-from netkiln.backends.cpu.micro.integers import ShortPairs, for_bytes, pair_products
+from netkiln.backends.cpu.llvm.values import BIT, I8, I32, Int, Ptr, Val
+from netkiln.backends.cpu.micro.integers import ShortPairs, byte_product_lanes, byte_products, for_bytes, sum_of_halves
 from netkiln.backends.cpu.micro.tile import MAX_ROWS, Microkernel, Tap, Tile, pack_panels
 from netkiln.backends.cpu.target import Target
 from netkiln.ir import Dim, Value
 
-_BYTE_PRODUCTS = {
-    16: ("avx512bw", "llvm.x86.avx512.pmaddubs.w.512"),
-    8: ("avx2", "llvm.x86.avx2.pmadd.ub.sw"),
-    4: ("ssse3", "llvm.x86.ssse3.pmadd.ub.sw.128"),
-}
-"""By the 32-bit lanes of a register."""
 _ROOM_IN_SHORT = (2**15 - 1) // 255
 """Weights of one sign that add up to no more than this, times any unsigned bytes, give a sum that fits 16 bits."""
 _MARK = 0x80
@@ -37,7 +31,7 @@ class SevenBitQuads(Microkernel):
         return 2  # the products need one until they are added
 
     def multiply_add(self, left: Val, right: Val, total: Val) -> Val:
-        return _add_shorts(total, _byte_products(left, right))
+        return _add_shorts(total, byte_products(left, right))
 
 
 class DoubledQuads(SevenBitQuads):
@@ -103,35 +97,21 @@ class _DoubledTap(Tap):
             # Each row loads again the weights for which no register is left.
             columns = held + [self._columns(panel, *place) for place in places[room:]]
             for total, a, b in zip(self.sums[nth * tile.vectors :], columns, columns[tile.vectors :], strict=False):
-                total.set(_add_shorts(total.get(), _byte_products(left, a) + _byte_products(following, b)))
-
-
-def _register_lanes(target: Target) -> int | None:
-    """Those of the widest instruction that suits the target's vectors, if it has one."""
-    usable = (lanes for lanes, (needs, _) in _BYTE_PRODUCTS.items() if needs in target.features)
-    return next((lanes for lanes in usable if lanes <= target.lanes), None)
-
-
-def _byte_products(unsigned: Val, signed: Val) -> Val:
-    """Each lane of the operands holds four bytes, and gives two 16-bit sums."""
-    k, lanes = signed.k, _register_lanes(signed.k.target)
-    assert lanes is not None
-    name, shorts = _BYTE_PRODUCTS[lanes][1], I16.times(2 * lanes)
-    return by_register(lambda a, b: k.call(name, shorts, a.bits_as(I8), b.bits_as(I8)), lanes, unsigned, signed)
+                total.set(_add_shorts(total.get(), byte_products(left, a) + byte_products(following, b)))
 
 
 def _add_shorts(total: Val, shorts: Val) -> Val:
     """Each 32-bit sum, plus both of the 16-bit numbers in its lane."""
     k = total.k
-    total += pair_products(shorts.bits_as(I32), k.const(0x10001, total.ty))
+    total += sum_of_halves(shorts.bits_as(I32))
     # LLVM would regroup the sums of an unrolled loop, which the registers cannot hold.
-    return k.in_order(total) if total.ty.lanes == _register_lanes(k.target) else total
+    return k.in_order(total) if total.ty.lanes == byte_product_lanes(k.target) else total
 
 
 def tile_for_weights(rows: ir.DType, weights: Value, depth: Dim, columns: Dim, target: Target) -> Tile:
     """The quickest exact tile for rows of that type and these signed bytes. `depth` is that of one tap."""
     exact = for_bytes(target, rows)
-    if not isinstance(exact, ShortPairs) or _register_lanes(target) is None or not weights.is_constant:
+    if not isinstance(exact, ShortPairs) or byte_product_lanes(target) is None or not weights.is_constant:
         return exact.best_tile(target, columns)
     values = weights.constant()
     least, most = int(values.min()), int(values.max())

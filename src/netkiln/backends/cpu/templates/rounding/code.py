@@ -6,6 +6,7 @@ import math
 import operator
 
 from netkiln.backends.cpu.llvm import scalar
+from netkiln.backends.cpu.llvm.scalar.floats import shifter
 from netkiln.backends.cpu.llvm.spans import digits
 from netkiln.backends.cpu.llvm.values import F32, I32, Ptr, intrinsic, select
 from netkiln.backends.cpu.templates.expressions import Evaluator, folded
@@ -16,8 +17,6 @@ _WIDEST = 32
 """So many floats narrow to one vector of bytes."""
 _MAGNITUDE = 0x7FFFFFFF
 _PEAK = 127
-_ROUNDER = 1.5 * 2**23
-"""Adding this rounds a small float half to even, and leaves the integer in the low bits."""
 
 
 def emit_rounding(e: Evaluator, kernel: Scheduled, p: RoundedRows) -> None:
@@ -43,8 +42,8 @@ def _round_block(source: Ptr, result: Ptr, p: RoundedRows) -> None:
 
     sums = k.var(k.const(0, I32.times(width)))
     with k.loop(0, p.block, width) as at:
-        shifted = (source + at).load(width) / divisor + _ROUNDER
-        integers = shifted.bits_as(I32) - k.const(_ROUNDER, F32).bits_as(I32)
+        shifted = (source + at).load(width) / divisor + shifter(divisor)
+        integers = shifted.bits_as(I32) - k.const(shifter(divisor), F32).bits_as(I32)
         # Only a denormal scale, which is inexact, takes a number out of range.
         integers = intrinsic("smin", intrinsic("smax", integers, -_PEAK - 1), _PEAK)
         sums.set(sums.get() + integers)
