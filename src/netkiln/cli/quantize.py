@@ -46,7 +46,7 @@ def quantize(
     min_snr: Annotated[
         float | None, typer.Option(help="Widen layers until the outputs reach this, in dB. Tuning aims for 20.")
     ] = None,
-    tune: Annotated[bool, typer.Option(help="With --mode static: balance, round against the data, and widen.")] = True,
+    tune: Annotated[bool, typer.Option(help="Tune for accuracy, with --mode static or weights.")] = True,
     prefer_7_bits: Annotated[
         bool | None, typer.Option(help="Tune weights to 7 bits. By default, if they are faster on this CPU.")
     ] = None,

@@ -16,10 +16,6 @@ def broadcasts_plainly(source: ir.Shape, shape: ir.Shape) -> bool:
     return all(own in (1, size) for own, size in zip(reversed(source), reversed(shape), strict=False))
 
 
-def with_rank(x: Value, rank: int) -> Value:
-    return x.reshape(*(1,) * (rank - x.rank), *x.shape)
-
-
 class Move(NamedTuple):
     """A view that keeps its source's axes apart, and in their order."""
 

@@ -87,12 +87,6 @@ def _form_of(tile: Tile, steps: Dim | Val | None, step_bytes: Int, has_one_panel
     return Form(tile, heights, short_steps, near, has_one_panel)
 
 
-def multiply_tile(k: Function, tile: Tile, rows: Rows, panels: Panels, sums: Sums) -> None:
-    """Calls one function, which has every height."""
-    has_one_panel = isinstance(panels.number, int) and panels.number == 1
-    multiply(k, _form_of(tile, rows.steps, rows.step_bytes, has_one_panel), rows, panels, sums, None)
-
-
 def forms_by_height(tile: Tile, steps: Dim | None, step_bytes: int, most_rows: float) -> list[Form | None]:
     """The forms for one row, for a few, and for a full tile. None stands for one that so few rows never need.
 
